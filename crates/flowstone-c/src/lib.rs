@@ -1,0 +1,1 @@
+//! Flowstone behind the TensorFlow C API.

@@ -1,0 +1,1 @@
+//! Flowstone's graph passes and code generation.

@@ -1,0 +1,1 @@
+//! TensorFlow graphs: nodes, attributes, functions and op schemas.

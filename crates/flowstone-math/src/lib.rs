@@ -1,0 +1,1 @@
+//! Numerical routines over slices, and Flowstone's thread pool.

@@ -1,0 +1,1 @@
+//! Flowstone ops that create, reshape and move data.

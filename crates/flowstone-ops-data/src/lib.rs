@@ -1,0 +1,1 @@
+//! Flowstone's file, checkpoint, reader and dataset ops.

@@ -1,0 +1,1 @@
+//! Flowstone's text, parsing, table, sparse and signal ops.

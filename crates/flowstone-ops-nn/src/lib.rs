@@ -1,0 +1,1 @@
+//! Flowstone's matrix product, convolution and pooling ops.

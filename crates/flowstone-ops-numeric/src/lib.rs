@@ -1,0 +1,1 @@
+//! Flowstone's elementwise, reduction and sorting ops.

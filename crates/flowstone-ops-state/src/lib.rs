@@ -1,0 +1,1 @@
+//! Flowstone's variables, stacks, queues and lists.

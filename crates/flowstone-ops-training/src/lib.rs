@@ -1,0 +1,1 @@
+//! Flowstone's optimiser and random ops.

@@ -1,0 +1,1 @@
+//! Flowstone's op registry, resources, planner and executor.

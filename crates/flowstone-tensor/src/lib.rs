@@ -1,0 +1,1 @@
+//! Tensors, element types and errors for Flowstone.

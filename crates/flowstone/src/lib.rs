@@ -1,0 +1,1 @@
+//! Run TensorFlow graphs without TensorFlow.
