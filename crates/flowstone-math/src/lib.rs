@@ -1,1 +1,11 @@
 //! Numerical routines over slices, and Flowstone's thread pool.
+
+pub mod pool;
+pub mod simd;
+
+/// Checks `FLOWSTONE_THREADS` and `FLOWSTONE_ISA`. The routines here ignore an unusable value, so
+/// whoever can report an error should call this first.
+pub fn check_environment() -> Result<(), String> {
+    pool::requested_threads()?;
+    simd::requested_isa().map(drop)
+}
