@@ -79,6 +79,10 @@ impl Vector for Avx2 {
         fn mask_or(a: Self::Mask, b: Self::Mask) -> Self::Mask { _mm256_or_ps(a, b) }
         fn mask_not(mask: Self::Mask) -> Self::Mask { _mm256_xor_ps(mask, Self::splat_bits(!0).0) }
         fn mask_bits(mask: Self::Mask) -> u32 { _mm256_movemask_ps(mask) as u32 }
+        fn interleave(self, other: Self) -> (Self, Self) {
+            let (low, high) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
+            (Self(_mm256_permute2f128_ps::<0x20>(low, high)), Self(_mm256_permute2f128_ps::<0x31>(low, high)))
+        }
         fn sum(self) -> f32 {
             let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));

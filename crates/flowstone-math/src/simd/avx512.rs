@@ -77,6 +77,11 @@ impl Vector for Avx512 {
         fn mask_or(a: Self::Mask, b: Self::Mask) -> Self::Mask { a | b }
         fn mask_not(mask: Self::Mask) -> Self::Mask { !mask }
         fn mask_bits(mask: Self::Mask) -> u32 { mask.into() }
+        fn interleave(self, other: Self) -> (Self, Self) {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            (Self(_mm512_permutex2var_ps(self.0, low, other.0)), Self(_mm512_permutex2var_ps(self.0, high, other.0)))
+        }
         fn sum(self) -> f32 { _mm512_reduce_add_ps(self.0) }
         fn reduce_max(self) -> f32 { _mm512_reduce_max_ps(self.0) }
     }

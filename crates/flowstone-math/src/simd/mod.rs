@@ -106,6 +106,30 @@ pub fn isa() -> Isa {
     })
 }
 
+/// Asks for the cache line at `address`, which need not be valid, to be brought to the first level.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Like [`prefetch`], but to the second level, for data that is needed later.
+#[inline(always)]
+pub(crate) fn prefetch_far(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 #[cfg(test)]
 thread_local! {
     static UNDER_TEST: std::cell::Cell<Option<Isa>> = const { std::cell::Cell::new(None) };
@@ -203,6 +227,9 @@ mod tests {
             assert_eq!(V::mask_bits(V::mask_or(a.is_nan(), a.eq(V::splat(x[1])))), 0b10);
             assert_eq!(a.sum(), x[..V::LANES].iter().sum::<f32>());
             assert_eq!((a.reduce_min(), a.reduce_max()), (x[0], x[V::LANES - 1]));
+            let mut square = std::array::from_fn(|row| a + V::splat(100.0 * row as f32));
+            V::transpose(&mut square);
+            check_lanes("transpose", square[3], |row| x[3] + 100.0 * row as f32);
             for len in 0..=V::LANES {
                 check_lanes("partial", V::load_partial(&x[..len]), |i| if i < len { x[i] } else { 0.0 });
                 let mut stored = [9.0; MAX_LANES + 1];

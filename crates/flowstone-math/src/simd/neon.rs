@@ -62,6 +62,9 @@ impl Vector for Neon {
         }
         fn to_int(self) -> Self { Self(vreinterpretq_f32_s32(vcvtnq_s32_f32(self.0))) }
         fn int_to_float(self) -> Self { Self(vcvtq_f32_s32(vreinterpretq_s32_f32(self.0))) }
+        fn interleave(self, other: Self) -> (Self, Self) {
+            (Self(vzip1q_f32(self.0, other.0)), Self(vzip2q_f32(self.0, other.0)))
+        }
         fn sum(self) -> f32 { vaddvq_f32(self.0) }
         fn reduce_max(self) -> f32 { vmaxvq_f32(self.0) }
     }

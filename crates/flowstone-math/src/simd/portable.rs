@@ -74,6 +74,10 @@ impl Vector for Portable {
         fn shift_right(self, places: u32) -> Self { self.map(|x| f32::from_bits(x.to_bits() >> places)) }
         fn to_int(self) -> Self { self.map(|x| f32::from_bits(x.round_ties_even() as i32 as u32)) }
         fn int_to_float(self) -> Self { self.map(|x| x.to_bits() as i32 as f32) }
+        fn interleave(self, other: Self) -> (Self, Self) {
+            let (a, b) = (self.0, other.0);
+            (Self([a[0], b[0], a[1], b[1]]), Self([a[2], b[2], a[3], b[3]]))
+        }
         fn sum(self) -> f32 { (self.0[0] + self.0[2]) + (self.0[1] + self.0[3]) }
         fn reduce_max(self) -> f32 { self.0[0].max(self.0[2]).max(self.0[1].max(self.0[3])) }
     }

@@ -104,6 +104,9 @@ pub trait Vector:
     /// Converts lanes that hold `i32` values to floats.
     fn int_to_float(self) -> Self;
 
+    /// Alternates the lanes of `self` and `other`: their low halves, then their high halves.
+    fn interleave(self, other: Self) -> (Self, Self);
+
     /// The sum of the lanes.
     fn sum(self) -> f32;
     /// The largest lane; unspecified if any is NaN.
@@ -113,6 +116,17 @@ pub trait Vector:
     #[inline(always)]
     fn reduce_min(self) -> f32 {
         -(-self).reduce_max()
+    }
+
+    /// Transposes the square formed by the first `LANES` of `rows`.
+    #[inline(always)]
+    fn transpose(rows: &mut [Self; MAX_LANES]) {
+        for _ in 0..Self::LANES.ilog2() {
+            let before = *rows;
+            for i in 0..Self::LANES / 2 {
+                (rows[2 * i], rows[2 * i + 1]) = before[i].interleave(before[i + Self::LANES / 2]);
+            }
+        }
     }
 
     /// Zero in every lane.
