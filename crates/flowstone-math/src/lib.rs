@@ -2,6 +2,7 @@
 
 pub mod broadcast;
 pub mod elementwise;
+pub mod fused;
 pub mod pool;
 pub mod reduce;
 pub mod simd;
