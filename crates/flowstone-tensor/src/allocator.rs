@@ -1,0 +1,123 @@
+//! Raw blocks of initialised memory, recycled by size class.
+//!
+//! A model asks for the same sizes on every run. Recycling spares it the page faults that the
+//! system allocator causes by returning large blocks, and the zeroing of small ones.
+
+use std::alloc::{self, Layout};
+use std::cell::RefCell;
+use std::ptr::NonNull;
+
+use parking_lot::Mutex;
+
+const ALIGN: usize = 16;
+const SMALLEST: usize = 256;
+/// Blocks up to this size are kept per thread, and larger ones for the whole process.
+const LARGEST_LOCAL: usize = 16 << 10;
+const LOCAL_CLASSES: usize = class_index(LARGEST_LOCAL) + 1;
+const LOCAL_BLOCKS_PER_CLASS: usize = 16;
+const SHARED_BYTES: usize = 64 << 20;
+const SHARED_BLOCKS: usize = 1024;
+
+thread_local! {
+    static LOCAL: RefCell<[Vec<Block>; LOCAL_CLASSES]> =
+        const { RefCell::new([const { Vec::new() }; LOCAL_CLASSES]) };
+}
+
+/// Oldest first. It is only ever tried, never waited for, so a fork cannot deadlock on it.
+static SHARED: Mutex<(Vec<Block>, usize)> = Mutex::new((Vec::new(), 0));
+
+/// An owned allocation, aligned to 16 bytes.
+pub(crate) struct Block {
+    pub(crate) start: NonNull<u8>,
+    size: usize,
+}
+
+// SAFETY: a block is plain memory with one owner.
+unsafe impl Send for Block {}
+
+/// Four classes for each power of two waste at most a fifth of a block.
+const fn class_size(bytes: usize) -> usize {
+    if bytes <= SMALLEST { SMALLEST } else { bytes.next_multiple_of(1 << (bytes.ilog2() - 2)) }
+}
+
+const fn class_index(size: usize) -> usize {
+    let power = size.ilog2();
+    (power - SMALLEST.ilog2()) as usize * 4 + (size >> (power - 2) & 3)
+}
+
+impl Block {
+    /// At least `bytes` bytes, and whether they are known to be zero.
+    #[inline]
+    pub(crate) fn new(bytes: usize) -> Option<(Block, bool)> {
+        if bytes > isize::MAX as usize / 2 {
+            return None;
+        }
+        let size = class_size(bytes);
+        if let Some(block) = Block::recycled(size) {
+            return Some((block, false));
+        }
+        let layout = Layout::from_size_align(size, ALIGN).ok()?;
+        // SAFETY: the size is not zero.
+        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
+        Some((Block { start, size }, true))
+    }
+
+    #[inline]
+    fn recycled(size: usize) -> Option<Block> {
+        if size <= LARGEST_LOCAL {
+            return LOCAL.try_with(|local| local.borrow_mut()[class_index(size)].pop()).ok()?;
+        }
+        let (blocks, bytes) = &mut *SHARED.try_lock()?;
+        let newest = blocks.iter().rposition(|block| block.size == size)?;
+        *bytes -= size;
+        Some(blocks.remove(newest))
+    }
+
+    /// Keeps the block for reuse if there is room. Every byte of it must be initialised, apart
+    /// from a prefix that the next user overwrites.
+    #[inline]
+    pub(crate) fn recycle(self) {
+        if self.size <= LARGEST_LOCAL {
+            // During thread exit the closure is dropped unrun, which frees the block.
+            let _ = LOCAL.try_with(|local| {
+                let class = &mut local.borrow_mut()[class_index(self.size)];
+                if class.len() < LOCAL_BLOCKS_PER_CLASS {
+                    class.push(self);
+                }
+            });
+        } else if self.size <= SHARED_BYTES / 2
+            && let Some(mut shared) = SHARED.try_lock()
+        {
+            let (blocks, bytes) = &mut *shared;
+            *bytes += self.size;
+            blocks.push(self);
+            while *bytes > SHARED_BYTES || blocks.len() > SHARED_BLOCKS {
+                *bytes -= blocks.remove(0).size;
+            }
+        }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: `Block::new` allocated `start` with this layout.
+        unsafe {
+            alloc::dealloc(self.start.as_ptr(), Layout::from_size_align_unchecked(self.size, ALIGN))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_class_has_one_size() {
+        let mut sizes = [None; LOCAL_CLASSES];
+        for bytes in 1..=LARGEST_LOCAL {
+            let size = class_size(bytes);
+            assert!(size >= bytes && size <= SMALLEST.max(bytes + bytes / 4));
+            assert_eq!(*sizes[class_index(size)].get_or_insert(size), size);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Counted buffers: a header and its elements in one allocation, or a view of foreign memory.
+
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicUsize, Ordering, fence};
+
+use crate::allocator::Block;
+use crate::{Budget, Charge, Element, Result, error};
+
+/// A cache line, and the widest SIMD load.
+const DATA_ALIGN: usize = 64;
+
+struct Header {
+    references: AtomicUsize,
+    data: *mut u8,
+    contents: Contents,
+    block: Block,
+    _charge: Charge,
+}
+
+enum Contents {
+    Plain,
+    Objects { count: usize, drop_all: unsafe fn(*mut u8, usize) },
+    Foreign { _owner: Box<dyn Send + Sync> },
+}
+
+/// Shared memory that is freed with its last reference.
+pub(crate) struct Buffer(NonNull<Header>);
+
+// SAFETY: the count is atomic, all elements are `Send + Sync`, and tensors write only through a
+// unique buffer.
+unsafe impl Send for Buffer {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// `bytes` initialised bytes; their values are unspecified unless `zeroed`.
+    #[inline]
+    pub(crate) fn plain(bytes: usize, zeroed: bool) -> Result<Buffer> {
+        let charge = Budget::charge(bytes)?;
+        let (block, is_zero) = Block::new(bytes.saturating_add(size_of::<Header>() + DATA_ALIGN))
+            .ok_or_else(|| error!(ResourceExhausted, "cannot allocate {bytes} bytes"))?;
+        // SAFETY: the block has room for the header, the alignment gap and `bytes`.
+        unsafe {
+            let after_header = block.start.as_ptr().add(size_of::<Header>());
+            let data = after_header.add(after_header.addr().wrapping_neg() % DATA_ALIGN);
+            if zeroed && !is_zero {
+                data.write_bytes(0, bytes);
+            }
+            Ok(Buffer::in_block(block, data, Contents::Plain, charge))
+        }
+    }
+
+    /// `count` default values of a type that owns something.
+    pub(crate) fn objects<T: Element>(count: usize) -> Result<Buffer> {
+        unsafe fn drop_all<T>(data: *mut u8, count: usize) {
+            // SAFETY: the caller passes the `count` values written below, once. Zeroing leaves
+            // plain bytes for the block's next user.
+            unsafe {
+                ptr::slice_from_raw_parts_mut(data.cast::<T>(), count).drop_in_place();
+                data.write_bytes(0, count * size_of::<T>());
+            }
+        }
+        let mut buffer = Buffer::plain(count.saturating_mul(size_of::<T>()), false)?;
+        // SAFETY: the buffer is new, aligned, and has room for `count` values.
+        unsafe {
+            (0..count).for_each(|i| buffer.data().cast::<T>().add(i).write(T::default()));
+            buffer.0.as_mut().contents = Contents::Objects { count, drop_all: drop_all::<T> };
+        }
+        Ok(buffer)
+    }
+
+    /// A read-only view of `data`, which `owner` keeps alive.
+    pub(crate) fn foreign(data: *const u8, owner: Box<dyn Send + Sync>) -> Result<Buffer> {
+        let (block, _) = Block::new(size_of::<Header>())
+            .ok_or_else(|| error!(ResourceExhausted, "cannot allocate a tensor"))?;
+        let contents = Contents::Foreign { _owner: owner };
+        // SAFETY: the block has room for the header.
+        Ok(unsafe { Buffer::in_block(block, data.cast_mut(), contents, Charge::NONE) })
+    }
+
+    /// # Safety
+    /// The block must have room for a header, clear of `data`.
+    #[inline]
+    unsafe fn in_block(block: Block, data: *mut u8, contents: Contents, charge: Charge) -> Buffer {
+        let header = block.start.cast::<Header>();
+        let references = AtomicUsize::new(1);
+        // SAFETY: blocks are aligned for a header, and the caller vouches for the room.
+        unsafe { header.write(Header { references, data, contents, block, _charge: charge }) };
+        Buffer(header)
+    }
+
+    #[inline]
+    fn header(&self) -> &Header {
+        // SAFETY: the header lives as long as any reference.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline]
+    pub(crate) fn data(&self) -> *mut u8 {
+        self.header().data
+    }
+
+    /// Whether the memory is ours and nothing else refers to it.
+    #[inline]
+    pub(crate) fn is_unique(&self) -> bool {
+        let header = self.header();
+        header.references.load(Ordering::Acquire) == 1
+            && !matches!(header.contents, Contents::Foreign { .. })
+    }
+
+    #[inline(never)]
+    fn release(&mut self) {
+        let references = &self.header().references;
+        // A sole owner cannot race with a clone, so it skips the locked instruction.
+        if references.load(Ordering::Acquire) != 1 {
+            if references.fetch_sub(1, Ordering::Release) != 1 {
+                return;
+            }
+            fence(Ordering::Acquire);
+        }
+        // SAFETY: this was the last reference, so the header and the elements are ours to drop.
+        unsafe {
+            let header = self.0.read();
+            if let Contents::Objects { count, drop_all } = header.contents {
+                drop_all(header.data, count);
+            }
+            header.block.recycle();
+        }
+    }
+}
+
+impl Clone for Buffer {
+    #[inline]
+    fn clone(&self) -> Buffer {
+        self.header().references.fetch_add(1, Ordering::Relaxed);
+        Buffer(self.0)
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        self.release();
+    }
+}
