@@ -1,1 +1,52 @@
-//! Flowstone's op registry, resources, planner and executor.
+//! Kernels, their registry, resources, and the executor that runs graphs.
+//!
+//! To write an op, start at [`Registry::op`] and [`Context`]; [`prelude`] has what it needs.
+
+#![forbid(unsafe_code)]
+
+mod cancel;
+mod context;
+mod engine;
+mod files;
+mod function;
+mod kernel;
+pub mod lowering;
+mod metrics;
+mod options;
+mod registry;
+mod resources;
+pub mod shape;
+mod slot;
+mod step;
+pub mod testing;
+mod trace;
+mod variable;
+
+pub use cancel::Cancellation;
+pub use context::Context;
+pub use files::FileAccess;
+pub use function::Function;
+pub use kernel::{Build, Kernel, Waiter, Withdrawal};
+pub use metrics::{Metrics, QueueGauge, QueueMetrics};
+pub use options::{OptLevel, RunOptions, SessionOptions};
+pub use registry::{Device, Effects, OpSpec, Registry};
+pub use resources::ResourceManager;
+pub use step::Step;
+pub use trace::{OpTime, Trace};
+pub use variable::Variable;
+pub use {flowstone_graph as graph, flowstone_tensor as tensor};
+
+/// What a file of kernels imports.
+pub mod prelude {
+    pub use flowstone_graph::{AttrValue, Attrs, FuncRef, Graph, NodeId, Operation, Output};
+    pub use flowstone_tensor::{
+        Budget, Bytes, Code, Complex, Complex32, Complex64, DType, DTypes, Element, Error,
+        PartialShape, Resource, ResourceHandle, Result, Shape, Tensor, Variant, VariantValue, bail,
+        bf16, dispatch, ensure, error, f16,
+    };
+
+    pub use crate::Device::Cpu;
+    pub use crate::lowering::{ElementOp, Lowering};
+    pub use crate::shape::{self, ShapeContext, resolve_axis};
+    pub use crate::{Build, Context, Effects, Kernel, Registry, Step, Variable};
+}

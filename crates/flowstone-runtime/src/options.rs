@@ -1,0 +1,82 @@
+//! Settings of a session and of one run.
+
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use flowstone_tensor::{Error, Result, bail};
+
+use crate::{Cancellation, FileAccess, Trace};
+
+/// How much work goes into a plan. Every level gives the same results, up to rounding.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum OptLevel {
+    /// Run each node's kernel as the graph has it.
+    None,
+    /// Simplify the graph and fuse kernels.
+    Graph,
+    /// Also compile loops to native code once they are hot.
+    #[default]
+    Jit,
+    /// Compile loops the first time that they run.
+    JitAlways,
+}
+
+impl FromStr for OptLevel {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<OptLevel> {
+        Ok(match text {
+            "none" => OptLevel::None,
+            "graph" => OptLevel::Graph,
+            "jit" => OptLevel::Jit,
+            "jit-always" => OptLevel::JitAlways,
+            _ => bail!(InvalidArgument, "expected none, graph, jit or jit-always, got '{text}'"),
+        })
+    }
+}
+
+/// Settings of a session. Start from `default()` and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct SessionOptions {
+    /// The most threads that one run uses; 0 means one for each core.
+    pub threads: usize,
+    /// Without it, `FLOWSTONE_OPT` decides, and then [`OptLevel::Jit`].
+    pub opt: Option<OptLevel>,
+    /// The timeout of runs that have none of their own.
+    pub timeout: Option<Duration>,
+    /// The most bytes that the tensors which runs make may hold at once.
+    pub memory_limit: Option<usize>,
+    /// The files that the graph may read and write: by default, none.
+    pub files: FileAccess,
+}
+
+impl SessionOptions {
+    pub(crate) fn opt_level(&self) -> Result<OptLevel> {
+        match (self.opt, std::env::var_os("FLOWSTONE_OPT").filter(|value| !value.is_empty())) {
+            (None, Some(value)) => {
+                value.to_string_lossy().parse().map_err(|e: Error| e.context("FLOWSTONE_OPT"))
+            }
+            (level, _) => Ok(level.unwrap_or_default()),
+        }
+    }
+}
+
+/// Settings of one run. Start from `default()` and set fields.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct RunOptions {
+    /// Ends the run with `DEADLINE_EXCEEDED` after this long.
+    pub timeout: Option<Duration>,
+    /// Ends the run with `CANCELLED`.
+    pub cancellation: Option<Cancellation>,
+    /// Asked on the running thread about 20 times a second; `true` ends the run with `CANCELLED`.
+    pub interrupt: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+    /// Promises that no other run will come to this one's aid, so that a wait which nothing can
+    /// end is an error at once.
+    pub sole_user: bool,
+    /// Records ops, waits and queue depths.
+    pub trace: Option<Arc<Trace>>,
+}

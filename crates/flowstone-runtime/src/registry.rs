@@ -1,0 +1,228 @@
+//! The registry: for each op, its effects, shape rule, lowering and kernels.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use flowstone_graph::{AttrValue, OpSchema, Operation};
+use flowstone_tensor::{DTypes, Result, error};
+use rustc_hash::FxHashMap;
+
+use crate::lowering::Lowering;
+use crate::shape::ShapeRule;
+use crate::{Build, Context, Kernel};
+
+/// Where a kernel runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// The host.
+    Cpu,
+    /// A GPU.
+    Gpu,
+    /// Any accelerator that has no kernel of its own.
+    Default,
+}
+
+/// What running an op does besides computing its outputs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Effects {
+    /// Nothing: it may be folded, merged with its twin, or dropped.
+    Pure,
+    /// Its outputs depend on state, a file or chance. Unused in a function, it is dropped.
+    Reads,
+    /// It changes state, or is there to fail or print. In a function it always runs.
+    #[default]
+    Writes,
+    /// It writes, and may [park](Context::park).
+    Blocks,
+}
+
+type Factory = dyn Fn(&Build<'_>) -> Result<Arc<dyn Kernel>> + Send + Sync;
+
+#[derive(Clone)]
+struct KernelEntry {
+    device: Device,
+    constraints: Vec<(&'static str, DTypes)>,
+    factory: Arc<Factory>,
+}
+
+/// All that Flowstone knows about how to run one op.
+#[derive(Clone, Default)]
+pub struct OpSpec {
+    pub(crate) effects: Effects,
+    pub(crate) shape: Option<ShapeRule>,
+    lowering: Option<(Lowering, DTypes)>,
+    kernels: Vec<KernelEntry>,
+}
+
+impl OpSpec {
+    /// Declares the effects. Without this the op is taken to write.
+    pub fn effects(&mut self, effects: Effects) -> &mut Self {
+        self.effects = effects;
+        self
+    }
+
+    /// Sets the rule that gives output shapes before a run.
+    pub fn shape(&mut self, rule: ShapeRule) -> &mut Self {
+        self.shape = Some(rule);
+        self
+    }
+
+    /// Tells the compiler what the op means when all its inputs and outputs are among `dtypes`.
+    /// Listing resources or variants there is what lets them into compiled code.
+    pub fn lowering(&mut self, lowering: Lowering, dtypes: impl Into<DTypes>) -> &mut Self {
+        self.lowering = Some((lowering, dtypes.into()));
+        self
+    }
+
+    /// Adds a kernel for nodes whose type attributes meet `constraints`. `build` parses the
+    /// attributes once. Of the kernels that fit a node, the last one registered wins.
+    pub fn kernel<K: Kernel, const N: usize>(
+        &mut self,
+        device: Device,
+        constraints: [(&'static str, DTypes); N],
+        build: impl Fn(&Build<'_>) -> Result<K> + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.add_kernel(device, &constraints, Arc::new(move |node| Ok(Arc::new(build(node)?))))
+    }
+
+    /// Adds a CPU kernel that needs no attributes.
+    pub fn compute<const N: usize>(
+        &mut self,
+        constraints: [(&'static str, DTypes); N],
+        compute: fn(&mut Context<'_>) -> Result<()>,
+    ) -> &mut Self {
+        self.kernel(Device::Cpu, constraints, move |_| Ok(compute))
+    }
+
+    fn add_kernel(
+        &mut self,
+        device: Device,
+        constraints: &[(&'static str, DTypes)],
+        factory: Arc<Factory>,
+    ) -> &mut Self {
+        self.kernels.push(KernelEntry { device, constraints: constraints.to_vec(), factory });
+        self
+    }
+
+    /// The device and type constraints of each kernel.
+    pub fn kernels(&self) -> impl Iterator<Item = (Device, &[(&'static str, DTypes)])> {
+        self.kernels.iter().map(|entry| (entry.device, &entry.constraints[..]))
+    }
+}
+
+/// The ops that sessions can run. Users add their own just as the built-in ones are added.
+#[derive(Clone, Default)]
+pub struct Registry {
+    ops: FxHashMap<String, OpSpec>,
+    schemas: Vec<Arc<OpSchema>>,
+}
+
+impl Registry {
+    /// A registry that knows only control flow and function calls.
+    pub fn new() -> Registry {
+        Registry::default()
+    }
+
+    /// The entry of an op, for adding to it.
+    pub fn op(&mut self, name: &str) -> &mut OpSpec {
+        self.ops.entry(name.to_owned()).or_default()
+    }
+
+    /// Declares an op that TensorFlow lacks, from its [schema](OpSchema), and gives its entry.
+    pub fn custom_op(&mut self, schema: &str) -> Result<&mut OpSpec> {
+        let schema: Arc<OpSchema> = Arc::new(schema.parse()?);
+        self.schemas.push(schema.clone());
+        Ok(self.op(&schema.name))
+    }
+
+    /// An empty graph in which this registry's custom ops can be built or imported.
+    pub fn graph(&self) -> flowstone_graph::Graph {
+        let mut graph = flowstone_graph::Graph::new();
+        self.schemas.iter().for_each(|schema| graph.library_mut().add_schema(schema.clone()));
+        graph
+    }
+
+    /// The entry of an op, if it has one.
+    pub fn spec(&self, op: &str) -> Option<&OpSpec> {
+        self.ops.get(op)
+    }
+
+    /// The ops that can run, by name.
+    pub fn ops(&self) -> Vec<(&str, &OpSpec)> {
+        let runnable = self.ops.iter().filter(|(_, spec)| !spec.kernels.is_empty());
+        let mut ops: Vec<_> = runnable.map(|(name, spec)| (name.as_str(), spec)).collect();
+        ops.sort_unstable_by_key(|(name, _)| *name);
+        ops
+    }
+
+    /// An op's effects.
+    pub fn effects(&self, op: &str) -> Effects {
+        self.spec(op).map_or(Effects::Writes, |spec| spec.effects)
+    }
+
+    /// The lowering of a node, if its op has one for its types.
+    pub fn lowering(&self, operation: &Operation) -> Option<Lowering> {
+        let (lowering, dtypes) = self.spec(operation.op())?.lowering?;
+        let mut edges = operation.input_types().iter().chain(operation.output_types());
+        edges.all(|edge| dtypes.contains(edge.dtype)).then_some(lowering)
+    }
+
+    /// Fails, listing the kernels that exist, unless one fits this node on this device.
+    pub fn check(&self, operation: &Operation, device: Device) -> Result<()> {
+        self.find(operation, device).map(drop)
+    }
+
+    pub(crate) fn build(&self, build: &Build<'_>) -> Result<Arc<dyn Kernel>> {
+        (self.find(build, Device::Cpu)?.factory)(build)
+    }
+
+    fn find(&self, operation: &Operation, device: Device) -> Result<&KernelEntry> {
+        operation.check()?;
+        let kernels = self.spec(operation.op()).map_or(&[][..], |spec| &spec.kernels);
+        let meets = |(attr, dtypes): &(&str, DTypes)| {
+            let allowed = |item: &AttrValue| matches!(item, AttrValue::Type(t) if dtypes.contains(*t));
+            operation.attrs().value(attr).is_some_and(|value| value.items().iter().all(allowed))
+        };
+        let on = |device| kernels.iter().rfind(|k| k.device == device && k.constraints.iter().all(meets));
+        let fallback = || on(Device::Default).filter(|_| device != Device::Cpu);
+        on(device).or_else(fallback).ok_or_else(|| {
+            let mut listing = String::new();
+            for (name, value) in operation.attrs().iter() {
+                if let AttrValue::Type(dtype) = value {
+                    let _ = write!(listing, " {name}={dtype}");
+                }
+            }
+            listing += if kernels.is_empty() { ": it is unsupported" } else { ". Registered kernels:" };
+            for entry in kernels {
+                let _ = write!(listing, "\n  {:?}", entry.device);
+                for (attr, dtypes) in &entry.constraints {
+                    let _ = write!(listing, "; {attr} in {dtypes}");
+                }
+            }
+            let op = operation.op();
+            error!(InvalidArgument, "No OpKernel was registered to support Op '{op}' on {device:?}{listing}")
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use flowstone_graph::Attrs;
+    use flowstone_tensor::DType;
+
+    use super::*;
+
+    #[test]
+    fn picks_by_device_and_type_and_lists_the_rest() {
+        let mut registry = Registry::new();
+        let idle = |_: &Build<'_>| Ok(|_: &mut Context<'_>| Ok(()));
+        registry.op("Neg").kernel(Device::Cpu, [("T", DTypes::FLOAT)], idle);
+        registry.op("Neg").kernel(Device::Default, [("T", DTypes::INDEX)], idle);
+        let neg = |dtype: DType| Operation::builtin("Neg", Attrs::default().with("T", dtype)).unwrap();
+        assert!(registry.check(&neg(DType::F32), Device::Cpu).is_ok());
+        assert!(registry.check(&neg(DType::I32), Device::Gpu).is_ok());
+        let error = registry.check(&neg(DType::I32), Device::Cpu).unwrap_err();
+        assert!(error.message().contains("T=int32. Registered kernels:\n  Cpu; T in {float32"));
+    }
+}

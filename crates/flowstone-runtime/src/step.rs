@@ -1,0 +1,222 @@
+//! [`Step`]: one run, as its kernels see it.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use flowstone_tensor::{Error, ResourceHandle, Result, bail, error};
+
+use crate::cancel::Signal;
+use crate::engine::Engine;
+use crate::{Cancellation, FileAccess, QueueGauge, Registry, ResourceManager, RunOptions};
+
+const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
+
+/// The state of one run. It belongs to the thread that drives the run.
+pub struct Step {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) options: RunOptions,
+    /// Whether there is anything to check between ops, besides the session's end.
+    pub(crate) watched: bool,
+    /// How many function calls are open.
+    pub(crate) depth: Cell<usize>,
+    start: Instant,
+    deadline: Option<Instant>,
+    next_interrupt: Cell<Instant>,
+    interrupted: Cell<bool>,
+    id: OnceCell<u64>,
+    signal: OnceCell<Arc<Signal>>,
+    resources: ResourceManager,
+    forwarded: Cell<usize>,
+    copied: Cell<usize>,
+    committed: Cell<bool>,
+    consumed: RefCell<Vec<(Arc<QueueGauge>, usize)>>,
+}
+
+impl Step {
+    pub(crate) fn new(engine: Arc<Engine>, mut options: RunOptions) -> Step {
+        let start = Instant::now();
+        options.timeout = options.timeout.or(engine.options.timeout);
+        let deadline = options.timeout.and_then(|timeout| start.checked_add(timeout));
+        Step {
+            watched: deadline.is_some()
+                || options.cancellation.is_some()
+                || options.interrupt.is_some()
+                || options.trace.is_some(),
+            engine,
+            options,
+            depth: Cell::new(0),
+            start,
+            deadline,
+            next_interrupt: Cell::new(start + INTERRUPT_PERIOD),
+            interrupted: Cell::new(false),
+            id: OnceCell::new(),
+            signal: OnceCell::new(),
+            resources: ResourceManager::default(),
+            forwarded: Cell::new(0),
+            copied: Cell::new(0),
+            committed: Cell::new(false),
+            consumed: RefCell::default(),
+        }
+    }
+
+    /// A step of the same session for a background thread. It has no deadline, and ends when
+    /// `cancellation` fires or the session closes.
+    pub fn background(&self, cancellation: Cancellation) -> Step {
+        let options = RunOptions { cancellation: Some(cancellation), ..RunOptions::default() };
+        let mut step = Step::new(self.engine.clone(), options);
+        step.deadline = None;
+        step
+    }
+
+    /// When the run began.
+    pub fn start_time(&self) -> Instant {
+        self.start
+    }
+
+    /// A number that no other step has.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        *self.id.get_or_init(|| NEXT.fetch_add(1, Relaxed))
+    }
+
+    /// The session's ops.
+    pub fn registry(&self) -> &Registry {
+        &self.engine.registry
+    }
+
+    /// The session's resources.
+    pub fn resources(&self) -> &ResourceManager {
+        &self.engine.resources
+    }
+
+    /// Resources that are deleted when this run ends.
+    pub fn step_resources(&self) -> &ResourceManager {
+        &self.resources
+    }
+
+    /// The handle that a V1 `[container, name]` pair means, in this step or else in the session.
+    pub fn find(&self, container: &str, name: &str) -> Result<ResourceHandle> {
+        let found = self.resources.find(container, name);
+        found
+            .or_else(|| self.resources().find(container, name))
+            .ok_or_else(|| error!(NotFound, "Resource {container}/{name} does not exist"))
+    }
+
+    /// The files that the graph may touch.
+    pub fn files(&self) -> &FileAccess {
+        &self.engine.options.files
+    }
+
+    /// Fails if the run should end. Kernels that may take very long call it as they go.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.engine.closed.is_cancelled() {
+            bail!(Cancelled, "Session has been closed");
+        }
+        if self.watched { self.check_watched() } else { Ok(()) }
+    }
+
+    fn check_watched(&self) -> Result<()> {
+        if self.deadline.is_some() || self.options.interrupt.is_some() {
+            let now = Instant::now();
+            if self.deadline.is_some_and(|deadline| now >= deadline) {
+                let timeout = self.options.timeout.unwrap_or_default();
+                bail!(DeadlineExceeded, "Timed out after {timeout:?}");
+            }
+            if let Some(interrupt) = &self.options.interrupt
+                && now >= self.next_interrupt.get()
+            {
+                self.next_interrupt.set(now + INTERRUPT_PERIOD);
+                self.interrupted.set(self.interrupted.get() || interrupt());
+            }
+        }
+        let cancelled = self.options.cancellation.as_ref().is_some_and(Cancellation::is_cancelled);
+        if cancelled || self.interrupted.get() {
+            bail!(Cancelled, "The run was cancelled");
+        }
+        Ok(())
+    }
+
+    /// Makes the run poll its [parked](crate::Context::park) nodes again, from any thread.
+    pub fn waker(&self) -> Waker {
+        self.signal().clone().into()
+    }
+
+    pub(crate) fn signal(&self) -> &Arc<Signal> {
+        self.signal.get_or_init(Arc::default)
+    }
+
+    /// Returns when the run is woken or [`Step::check`] is due, or for no reason.
+    pub(crate) fn sleep(&self) {
+        let interrupt = self.options.interrupt.as_ref().map(|_| self.next_interrupt.get());
+        let until = self.deadline.into_iter().chain(interrupt).min();
+        let closed = &self.engine.closed;
+        match &self.options.cancellation {
+            Some(token) => self.signal().sleep(&[closed, token], until),
+            None => self.signal().sleep(&[closed], until),
+        }
+    }
+
+    /// Makes a gauge through which a queue appears in the session's metrics.
+    pub fn queue_gauge(&self, name: &str, capacity: Option<usize>) -> Arc<QueueGauge> {
+        self.engine.counters.gauge(name, capacity)
+    }
+
+    /// Records a finished enqueue or dequeue, and how many elements it took for good. From then on
+    /// only a wait or a loop times the run out, and a failure says what was consumed.
+    #[inline]
+    pub fn record_transfer(&self, queue: &Arc<QueueGauge>, consumed: usize) {
+        self.committed.set(true);
+        if consumed > 0 {
+            let mut totals = self.consumed.borrow_mut();
+            match totals.iter_mut().find(|(known, _)| Arc::ptr_eq(known, queue)) {
+                Some((_, total)) => *total += consumed,
+                None => totals.push((queue.clone(), consumed)),
+            }
+        }
+        if let Some(trace) = &self.options.trace {
+            trace.depth(queue.name(), queue.depth());
+        }
+    }
+
+    pub(crate) fn has_committed(&self) -> bool {
+        self.committed.get()
+    }
+
+    /// Adds to a failed run's error what it has taken from queues.
+    pub(crate) fn with_losses(&self, error: Error) -> Error {
+        self.consumed.borrow().iter().fold(error, |error, (queue, count)| {
+            let queue = queue.name();
+            error.note(format_args!("This run had already consumed {count} element(s) of '{queue}'."))
+        })
+    }
+
+    /// Adds the time since the run began to the launch-latency metric.
+    pub fn record_launch(&self) {
+        let counters = &self.engine.counters;
+        counters.launches.fetch_add(1, Relaxed);
+        counters.launch_ns.fetch_add(self.start.elapsed().as_nanos() as u64, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn count_forwarded(&self, bytes: usize) {
+        self.forwarded.set(self.forwarded.get() + bytes);
+    }
+
+    #[inline]
+    pub(crate) fn count_copied(&self, bytes: usize) {
+        self.copied.set(self.copied.get() + bytes);
+    }
+}
+
+impl Drop for Step {
+    fn drop(&mut self) {
+        let counters = &self.engine.counters;
+        counters.bytes_forwarded.fetch_add(self.forwarded.get() as u64, Relaxed);
+        counters.bytes_copied.fetch_add(self.copied.get() as u64, Relaxed);
+    }
+}
