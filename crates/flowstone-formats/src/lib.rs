@@ -1,1 +1,23 @@
 //! TensorFlow's file formats: bytes to values and back.
+
+#![forbid(unsafe_code)]
+
+mod codec;
+mod graph_def;
+mod meta_graph;
+mod repeated_constants;
+mod tensor_proto;
+pub mod text;
+mod wire;
+
+pub use codec::{Codec, decode_message};
+pub use graph_def::read_graph_def;
+pub use meta_graph::{MetaGraph, saved_model_meta_graphs};
+pub use prost::Message;
+pub use tensor_proto::{EncodedVariant, tensor_to_fields};
+
+/// The protobuf messages, with only the fields that Flowstone uses.
+#[allow(missing_docs, clippy::all)]
+pub mod proto {
+    include!(concat!(env!("OUT_DIR"), "/tensorflow.rs"));
+}
