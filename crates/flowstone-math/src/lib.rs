@@ -1,15 +1,25 @@
 //! Numerical routines over slices, and Flowstone's thread pool.
 
 pub mod broadcast;
+pub mod conv;
 pub mod elementwise;
+pub mod epilogue;
 pub mod fused;
+pub mod gemm;
 pub mod pool;
+pub mod pooling;
 pub mod reduce;
 pub mod simd;
 pub mod softmax;
 pub mod special;
+#[cfg(test)]
+mod testing;
 pub mod transcendental;
 pub mod transpose;
+pub mod window;
+mod workspace;
+
+pub use workspace::OutOfMemory;
 
 /// Checks `FLOWSTONE_THREADS` and `FLOWSTONE_ISA`. The routines here ignore an unusable value, so
 /// whoever can report an error should call this first.

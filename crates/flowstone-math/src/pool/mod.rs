@@ -45,7 +45,9 @@ pub(crate) fn requested_threads() -> Result<Option<usize>, String> {
     };
     match text.to_str().and_then(|text| text.parse().ok()) {
         Some(count @ 1..=MAX_THREADS) => Ok(Some(count)),
-        _ => Err(format!("FLOWSTONE_THREADS must be a number from 1 to {MAX_THREADS}, but is {text:?}")),
+        _ => Err(format!(
+            "FLOWSTONE_THREADS must be a number from 1 to {MAX_THREADS}, but is {text:?}"
+        )),
     }
 }
 
@@ -141,7 +143,11 @@ pub fn for_each_rows<T: Send>(
 ///
 /// `cost` is the work of one element.
 #[inline]
-pub fn for_each_chunk<T: Send>(data: &mut [T], cost: usize, body: &(dyn Fn(usize, &mut [T]) + Sync)) {
+pub fn for_each_chunk<T: Send>(
+    data: &mut [T],
+    cost: usize,
+    body: &(dyn Fn(usize, &mut [T]) + Sync),
+) {
     const GRAIN: usize = 64;
     for_each_rows(data, GRAIN, cost.saturating_mul(GRAIN), &|row, chunk| body(row * GRAIN, chunk));
 }
@@ -190,7 +196,8 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_spares_the_pool() {
-        let failing = || with_threads(2, || for_each(64, &|index| assert!(index != 63, "last task")));
+        let failing =
+            || with_threads(2, || for_each(64, &|index| assert!(index != 63, "last task")));
         let payload = std::panic::catch_unwind(failing).unwrap_err();
         assert_eq!(payload.downcast_ref::<&str>(), Some(&"last task"));
         assert_eq!(visits(2, 9), vec![1; 9]);
@@ -199,7 +206,8 @@ mod tests {
     #[test]
     fn chunks_know_their_offsets() {
         let mut data = vec![0; 1001];
-        let number = |offset, chunk: &mut [usize]| chunk.iter_mut().zip(offset..).for_each(|(x, i)| *x = i);
+        let number =
+            |offset, chunk: &mut [usize]| chunk.iter_mut().zip(offset..).for_each(|(x, i)| *x = i);
         with_threads(3, || for_each_chunk(&mut data, TASK_COST, &number));
         assert_eq!(data, (0..1001).collect::<Vec<_>>());
     }

@@ -50,7 +50,10 @@ impl Seat {
 
     fn claim_last(&self) -> Option<usize> {
         let claim = |tasks: u64| ((tasks as u32 as u64) < tasks >> 32).then(|| tasks - (1 << 32));
-        self.tasks.fetch_update(Relaxed, Relaxed, claim).ok().map(|tasks| (tasks >> 32) as usize - 1)
+        self.tasks
+            .fetch_update(Relaxed, Relaxed, claim)
+            .ok()
+            .map(|tasks| (tasks >> 32) as usize - 1)
     }
 
     /// Waits for a post and accepts it.
@@ -59,7 +62,9 @@ impl Seat {
         loop {
             for _ in 0..256 {
                 let job = self.mailbox.load(Relaxed);
-                if !job.is_null() && self.mailbox.compare_exchange(job, WORKING, Acquire, Relaxed).is_ok() {
+                if !job.is_null()
+                    && self.mailbox.compare_exchange(job, WORKING, Acquire, Relaxed).is_ok()
+                {
                     return job;
                 }
                 std::hint::spin_loop();
@@ -80,7 +85,8 @@ impl Seat {
     fn withdraw(&self, job: *mut Job<'static>) {
         for spins in 0u64.. {
             let state = self.mailbox.load(Acquire);
-            let take_back = || self.mailbox.compare_exchange(job, ptr::null_mut(), Relaxed, Relaxed);
+            let take_back =
+                || self.mailbox.compare_exchange(job, ptr::null_mut(), Relaxed, Relaxed);
             if state.is_null() || (state == job && take_back().is_ok()) {
                 return;
             }

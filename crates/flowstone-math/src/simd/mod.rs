@@ -17,12 +17,12 @@ use std::sync::OnceLock;
 
 // The vector types stay private to this crate, and only code that has checked `isa` names them.
 // That is what makes their safe methods sound.
-#[cfg(target_arch = "x86_64")]
-pub(crate) use {avx2::Avx2, avx512::Avx512};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 pub use vector::{MAX_LANES, Vector};
+#[cfg(target_arch = "x86_64")]
+pub(crate) use {avx2::Avx2, avx512::Avx512};
 
 /// An instruction set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

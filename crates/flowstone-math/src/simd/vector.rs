@@ -7,7 +7,12 @@ pub const MAX_LANES: usize = 16;
 
 /// A register of `f32` lanes. The integer operations treat each lane's bits as an `i32`.
 pub trait Vector:
-    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> + Neg<Output = Self>
+    Copy
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+    + Neg<Output = Self>
 {
     /// The number of lanes.
     const LANES: usize;

@@ -1,0 +1,169 @@
+//! Every method against the definition.
+
+use super::*;
+use crate::epilogue::{Activation, Addend};
+use crate::pool;
+use crate::simd::for_each_isa;
+use crate::testing::{assert_close, axis, noise};
+
+fn square(batch: usize, axis: Axis, inputs: usize, outputs: usize, groups: usize) -> Convolution {
+    let height = Axis { input: axis.input + axis.stride, output: axis.output + 1, ..axis };
+    Convolution {
+        window: Window { batch, axes: [Axis::UNIT, height, axis] },
+        inputs,
+        outputs,
+        groups,
+    }
+}
+
+fn cases() -> Vec<Convolution> {
+    let volume =
+        Window { batch: 2, axes: [axis(3, 2, 1, 1, 1), axis(4, 3, 2, 1, 1), axis(5, 2, 1, 2, 0)] };
+    vec![
+        square(0, axis(4, 3, 1, 1, 1), 3, 4, 1),
+        square(1, axis(4, 3, 1, 1, 1), 0, 4, 1),
+        square(1, axis(6, 1, 1, 1, 0), 20, 70, 1),
+        square(3, axis(7, 1, 2, 1, 0), 9, 8, 1),
+        square(2, axis(13, 7, 2, 1, 3), 3, 18, 1),
+        square(1, axis(9, 3, 1, 2, 2), 10, 12, 1),
+        square(1, axis(3, 2, 1, 1, 4), 8, 5, 1),
+        square(1, axis(2, 3, 1, 50, 50), 2, 3, 1),
+        square(2, axis(6, 3, 1, 1, 1), 24, 9, 3),
+        square(2, axis(6, 2, 2, 1, 0), 4, 6, 2),
+        square(1, axis(9, 3, 1, 1, 1), 32, 80, 1),
+        square(3, axis(21, 3, 1, 1, 1), 32, 48, 1),
+        square(3, axis(17, 3, 1, 1, 0), 48, 16, 1),
+        square(2, axis(7, 3, 1, 1, 1), 32, 32, 32),
+        square(2, axis(8, 3, 2, 1, 1), 16, 16, 16),
+        square(1, axis(7, 3, 2, 1, 0), 8, 16, 8),
+        square(1, axis(6, 5, 1, 1, 2), 70, 70, 70),
+        Convolution { window: volume, inputs: 9, outputs: 5, groups: 1 },
+    ]
+}
+
+fn check_every_case() {
+    for (index, conv) in cases().into_iter().enumerate() {
+        let name = format!("{conv:?}");
+        let (input, filter) = (noise(conv.input_len(), 1), noise(conv.filter_len(), 2));
+        let (other, bias, scales) =
+            (noise(conv.output_len(), 3), noise(conv.outputs, 4), noise(conv.outputs, 5));
+
+        let (mut want, mut got) = (vec![0.0; other.len()], vec![f32::NAN; other.len()]);
+        scalar::add_convolution(&conv, &input, &filter, &mut want);
+        conv.run(&input, &filter, &Epilogue::default(), &mut got).unwrap();
+        assert_close(&got, &want, &name);
+
+        let packed = conv.pack(&filter, Some(&scales)).unwrap();
+        for (variant, addend) in
+            [Addend::None, Addend::Output, Addend::Values(&other)].into_iter().enumerate()
+        {
+            let activation = [Activation::RELU6, Activation::LeakyRelu(0.5)][(index + variant) % 2];
+            let finish = |i: usize| {
+                want[i] * scales[i % bias.len()]
+                    + bias[i % bias.len()]
+                    + if variant > 0 { other[i] } else { 0.0 }
+            };
+            let mut want: Vec<_> = (0..other.len()).map(finish).collect();
+            activation.apply(&mut want);
+            got.copy_from_slice(&other);
+            conv.run_packed(
+                &input,
+                &packed,
+                &Epilogue { bias: Some(&bias), addend, activation },
+                &mut got,
+            )
+            .unwrap();
+            assert_close(&got, &want, &name);
+        }
+
+        let (mut want, mut got) = (vec![0.0; input.len()], vec![f32::NAN; input.len()]);
+        scalar::add_input_gradient(&conv, &filter, &other, &mut want);
+        conv.input_gradient(&filter, &other, &mut got).unwrap();
+        assert_close(&got, &want, &name);
+
+        let (mut want, mut got) = (vec![0.0; filter.len()], vec![f32::NAN; filter.len()]);
+        scalar::add_filter_gradient(&conv, &input, &other, &mut want);
+        conv.filter_gradient(&input, &other, &mut got).unwrap();
+        assert_close(&got, &want, &name);
+    }
+}
+
+#[test]
+fn every_instruction_set_matches_the_definition() {
+    for_each_isa(|_| check_every_case());
+}
+
+#[test]
+fn threads_share_the_work_without_changing_it() {
+    pool::with_threads(3, check_every_case);
+}
+
+#[test]
+fn a_chain_matches_its_stages_run_one_by_one() {
+    let check = |stride, first: usize| {
+        let image = |axis: Axis| Window { batch: 2, axes: [Axis::UNIT, axis, axis] };
+        let (before, middle) = (axis(45, 1, 1, 1, 0), axis(45, 3, stride, 1, 1));
+        let convs =
+            [(before, 5, 48, 1), (middle, 48, 48, 48), (axis(middle.output, 1, 1, 1, 0), 48, 7, 1)]
+                .map(|(axis, inputs, outputs, groups)| Convolution {
+                    window: image(axis),
+                    inputs,
+                    outputs,
+                    groups,
+                });
+        let filters = convs.map(|conv| conv.pack(&noise(conv.filter_len(), 1), None).unwrap());
+        let (bias, addend, input) =
+            (noise(48, 2), noise(convs[2].output_len(), 3), noise(convs[first].input_len(), 4));
+        let stage = |index: usize| {
+            let addend = if index == 2 { Addend::Values(&addend) } else { Addend::None };
+            let epilogue = Epilogue {
+                bias: Some(&bias[..convs[index].outputs]),
+                addend,
+                activation: Activation::RELU6,
+            };
+            Stage { conv: convs[index], filter: &filters[index], epilogue }
+        };
+        let stages: Vec<_> = (first..3).map(stage).collect();
+        let want = stages.iter().fold(input.clone(), |input, stage| {
+            let mut out = vec![0.0; stage.conv.output_len()];
+            stage.conv.run_packed(&input, stage.filter, &stage.epilogue, &mut out).unwrap();
+            out
+        });
+        let mut got = vec![f32::NAN; want.len()];
+        run_chain(&stages, &input, &mut got).unwrap();
+        assert_close(&got, &want, &format!("stride {stride}, from stage {first}"));
+    };
+    for (stride, first) in [(1, 0), (2, 0), (1, 1), (2, 2)] {
+        for_each_isa(|_| check(stride, first));
+        pool::with_threads(3, || check(stride, first));
+    }
+}
+
+#[test]
+fn the_cases_reach_every_method() {
+    let mut reached = Vec::new();
+    for_each_isa(|_| {
+        reached.extend(
+            cases().iter().flat_map(|conv| [true, false].map(|packed| conv.algorithm(packed))),
+        )
+    });
+    let tilings = [Tiling::Two, Tiling::Four].map(Algorithm::Winograd);
+    for algorithm in
+        [Algorithm::Direct, Algorithm::Depthwise, Algorithm::Scalar].iter().chain(&tilings)
+    {
+        assert!(reached.contains(algorithm), "{algorithm:?}");
+    }
+}
+
+#[test]
+fn the_definition_correlates_without_flipping() {
+    let window = Window { batch: 1, axes: [Axis::UNIT, Axis::UNIT, axis(3, 2, 1, 1, 1)] };
+    let mut out = [0; 4];
+    scalar::add_convolution(
+        &Convolution { window, inputs: 1, outputs: 1, groups: 1 },
+        &[1i64, 2, 3],
+        &[10, 1],
+        &mut out,
+    );
+    assert_eq!(out, [1, 12, 23, 30]);
+}
