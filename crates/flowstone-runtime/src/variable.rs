@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use flowstone_tensor::{DType, Error, Resource, Result, Tensor, VariantValue, ensure, error};
+use flowstone_tensor::{DType, Error, PartialShape, Resource, Result, Tensor, VariantValue, ensure, error};
 use parking_lot::Mutex;
 
 /// A tensor that runs can change. Readers share its buffer, and a write copies it only while one
@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 pub struct Variable {
     name: String,
     dtype: DType,
+    declared: PartialShape,
     state: Mutex<Storage>,
     version: AtomicU64,
 }
@@ -25,7 +26,18 @@ struct Storage {
 impl Variable {
     /// An uninitialised variable; `name` is for messages.
     pub fn new(name: &str, dtype: DType) -> Variable {
-        Variable { name: name.into(), dtype, state: Mutex::default(), version: AtomicU64::new(0) }
+        Variable::with_shape(name, dtype, PartialShape::UNKNOWN)
+    }
+
+    /// An uninitialised variable whose node declares a shape.
+    pub fn with_shape(name: &str, dtype: DType, declared: PartialShape) -> Variable {
+        let (state, version) = Default::default();
+        Variable { name: name.into(), dtype, declared, state, version }
+    }
+
+    /// The shape that a validating assignment expects while there is no value.
+    pub fn declared_shape(&self) -> &PartialShape {
+        &self.declared
     }
 
     /// The name that messages use.
