@@ -1,0 +1,51 @@
+//! Which resource a node's `container` and `shared_name` attributes mean, and handles as tensors.
+
+use flowstone_runtime::ResourceManager;
+use flowstone_runtime::prelude::*;
+
+/// The `shared_name` that asks for a new resource each time the node runs.
+const ANONYMOUS: &str = "cd2c89b7-88b7-44c8-ad83-06c2a9158347";
+
+/// What a resource is called when its `shared_name` is empty.
+#[derive(Clone, Copy)]
+pub(crate) enum Unnamed {
+    /// After its node, so that nodes of one name share it.
+    AfterNode,
+    /// Something that no other node can reach.
+    Private,
+}
+
+/// The session's handle for a node's resource.
+pub(crate) fn handle(node: &Build<'_>, unnamed: Unnamed) -> Result<ResourceHandle> {
+    let (container, shared): (&str, &str) = (node.attr("container")?, node.attr("shared_name")?);
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "_.-/".contains(c);
+    ensure!(
+        container.chars().all(allowed) && !container.starts_with(['_', '-', '/']),
+        "container contains invalid characters: {container}"
+    );
+    let name = match (shared, unnamed) {
+        ("", Unnamed::AfterNode) => node.node_name().to_owned(),
+        ("", Unnamed::Private) => ResourceManager::private_name(node.node_name()),
+        _ => shared.to_owned(),
+    };
+    Ok(node.resources().handle(container, &name))
+}
+
+/// Whether each run of the node makes a resource of its own.
+pub(crate) fn is_anonymous(node: &Build<'_>) -> Result<bool> {
+    Ok(node.attr::<&str>("shared_name")? == ANONYMOUS)
+}
+
+/// A handle as an output of this type: a V2 scalar, or a V1 `[container, name]` pair.
+pub(crate) fn to_tensor(handle: &ResourceHandle, dtype: DType) -> Result<Tensor> {
+    match dtype {
+        DType::Resource => Ok(Tensor::scalar(handle.clone())),
+        _ => Tensor::strings([2], [handle.container(), handle.name()]),
+    }
+}
+
+/// The shape rule of an op whose first output is a handle and whose others are scalars.
+pub(crate) fn handle_shape(node: &ShapeContext<'_>) -> Result<Vec<PartialShape>> {
+    let shape = |dtype| if dtype == DType::String { [2].into() } else { [].into() };
+    Ok(node.output_types().iter().map(|edge| shape(edge.dtype)).collect())
+}

@@ -1,0 +1,270 @@
+//! Making, reading and assigning variables, as V1 references and as V2 resources.
+
+use std::sync::Arc;
+
+use flowstone_runtime::prelude::*;
+
+use crate::arithmetic::{Sign, accumulate};
+use crate::naming::{self, Unnamed};
+
+pub(crate) fn register(registry: &mut Registry) {
+    use Effects::Reads;
+    for op in ["Variable", "VariableV2"] {
+        registry.op(op).effects(Reads).shape(declared_shape).kernel(Cpu, [], reference);
+    }
+    registry.op("TemporaryVariable").shape(shape::from_attr).kernel(Cpu, [], temporary);
+    registry
+        .op("DestroyTemporaryVariable")
+        .shape(shape::same_as_input)
+        .compute([], destroy_temporary);
+    registry.op("VarHandleOp").effects(Reads).shape(shape::from_attr).kernel(Cpu, [], handle);
+    for op in ["IsVariableInitialized", "VarIsInitializedOp"] {
+        registry.op(op).effects(Reads).shape(shape::scalar).compute([], is_initialized);
+    }
+    for op in ["ReadVariableOp", "_ReadVariablesOp"] {
+        registry.op(op).effects(Reads).shape(shape::same_as_inputs).compute([], read);
+    }
+    registry.op("VariableShape").effects(Reads).shape(rank_vector).compute([], shape_of);
+    registry.op("Assign").shape(assigned_shape).kernel(Cpu, [], assign_reference);
+    registry.op("AssignVariableOp").kernel(Cpu, [], assign_resource);
+    registry.op("AssignAdd").shape(shape::same_as_input).compute([], |ctx| add(ctx, Sign::Plus));
+    registry.op("AssignSub").shape(shape::same_as_input).compute([], |ctx| add(ctx, Sign::Minus));
+    registry.op("AssignAddVariableOp").compute([], |ctx| add(ctx, Sign::Plus));
+    registry.op("AssignSubVariableOp").compute([], |ctx| add(ctx, Sign::Minus));
+    for op in ["CountUpTo", "ResourceCountUpTo"] {
+        registry.op(op).shape(shape::scalar).kernel(Cpu, [], count_up_to);
+    }
+    registry.op("DestroyResourceOp").kernel(Cpu, [], destroy);
+    // Reads never copy here, so there is nothing to disable.
+    registry.op("DisableCopyOnRead").effects(Reads).compute([], |ctx| ctx.variable(0).map(drop));
+}
+
+/// The variable behind the first input. A missing V2 one is `NOT_FOUND`, as in TensorFlow.
+#[inline]
+pub(crate) fn target(ctx: &Context<'_>) -> Result<Arc<Variable>> {
+    if ctx.operation().input_types()[0].is_ref { ctx.variable(0) } else { ctx.resource(0) }
+}
+
+/// Ends an op that changed its first input: the V1 forms pass the reference on.
+#[inline]
+pub(crate) fn pass_reference(ctx: &mut Context<'_>) -> Result<()> {
+    if ctx.num_outputs() == 1 {
+        ctx.forward_ref(0, 0);
+    }
+    Ok(())
+}
+
+fn shape_attr(node: &Operation) -> Result<PartialShape> {
+    let shape: PartialShape = node.attr("shape")?;
+    // The oldest op can't tell a scalar from an unknown shape.
+    let ambiguous = node.op() == "Variable" && shape.rank() == Some(0);
+    Ok(if ambiguous { PartialShape::UNKNOWN } else { shape })
+}
+
+fn declared_shape(node: &ShapeContext<'_>) -> Result<Vec<PartialShape>> {
+    Ok(vec![shape_attr(node)?])
+}
+
+fn assigned_shape(node: &ShapeContext<'_>) -> Result<Vec<PartialShape>> {
+    let value = node.input(1);
+    Ok(vec![if node.attr("validate_shape")? { value.merge(node.input(0))? } else { value.clone() }])
+}
+
+fn rank_vector(node: &ShapeContext<'_>) -> Result<Vec<PartialShape>> {
+    Ok(vec![PartialShape::new([node.input(0).rank()])])
+}
+
+fn reference(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+    let handle = naming::handle(node, Unnamed::AfterNode)?;
+    let (dtype, shape): (DType, _) = (node.attr("dtype")?, shape_attr(node)?);
+    let output = Tensor::scalar(handle.clone());
+    Ok(move |ctx: &mut Context<'_>| {
+        let create = || Ok(Variable::with_shape(handle.name(), dtype, shape.clone()));
+        check_dtype(&*handle.get_or_create(create)?, dtype)?;
+        ctx.set_ref_output(0, output.clone());
+        Ok(())
+    })
+}
+
+fn temporary(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+    let (dtype, shape): (DType, Shape) = (node.attr("dtype")?, node.attr("shape")?);
+    let name = given_or(node.attr("var_name")?, node.node_name()).to_owned();
+    Ok(move |ctx: &mut Context<'_>| {
+        let variable = Variable::new(&name, dtype);
+        variable.assign(Tensor::zeros(dtype, &shape)?)?;
+        ctx.set_ref_output(0, ResourceHandle::anonymous(&name, Arc::new(variable)).into());
+        Ok(())
+    })
+}
+
+fn given_or<'a>(given: &'a str, node_name: &'a str) -> &'a str {
+    if given.is_empty() { node_name } else { given }
+}
+
+fn destroy_temporary(ctx: &mut Context<'_>) -> Result<()> {
+    let name: &str = ctx.operation().attr("var_name")?;
+    ensure!(!name.is_empty(), "Missing var_name attribute");
+    let handle = ctx.input(0).item::<ResourceHandle>()?;
+    if handle.name() != name {
+        bail!(NotFound, "The input is temporary variable '{}', not '{name}'", handle.name());
+    }
+    let value = handle.get::<Variable>()?.read()?;
+    handle.replace(None);
+    ctx.set_output(0, value)
+}
+
+fn handle(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+    let shared = match naming::is_anonymous(node)? {
+        true => None,
+        false => Some(Tensor::scalar(naming::handle(node, Unnamed::AfterNode)?)),
+    };
+    let name = given_or(node.attr("debug_name")?, node.node_name()).to_owned();
+    Ok(move |ctx: &mut Context<'_>| {
+        ctx.set_output(0, shared.clone().unwrap_or_else(|| ResourceHandle::new("", &name).into()))
+    })
+}
+
+fn is_initialized(ctx: &mut Context<'_>) -> Result<()> {
+    let initialized = ctx.variable(0).is_ok_and(|variable| variable.is_initialized());
+    ctx.set_output(0, initialized.into())
+}
+
+#[inline]
+fn check_dtype(variable: &Variable, dtype: DType) -> Result<()> {
+    let (name, actual) = (variable.name(), variable.dtype());
+    ensure!(actual == dtype, "Variable {name} has dtype {actual}, but {dtype} was expected");
+    Ok(())
+}
+
+fn read(ctx: &mut Context<'_>) -> Result<()> {
+    ensure!(ctx.num_inputs() == ctx.num_outputs(), "each variable needs one dtype");
+    for index in 0..ctx.num_inputs() {
+        let variable = ctx.variable(index)?;
+        check_dtype(&variable, ctx.output_dtype(index))?;
+        ctx.set_output(index, variable.read()?)?;
+    }
+    Ok(())
+}
+
+fn shape_of(ctx: &mut Context<'_>) -> Result<()> {
+    let dims = target(ctx)?.read()?.shape().to_i64s();
+    ctx.set_output(0, Tensor::from_i64s(ctx.output_dtype(0), [dims.len()], &dims)?)
+}
+
+fn assign(variable: &Variable, value: Tensor, validate: bool) -> Result<()> {
+    if validate {
+        let check = |expected: &dyn std::fmt::Display, fits: bool| {
+            let (name, shape) = (variable.name(), value.shape());
+            ensure!(
+                fits,
+                "Assign requires shapes of both tensors to match. lhs shape= {expected} \
+                 rhs shape= {shape}, for variable {name}"
+            );
+            Ok(())
+        };
+        if variable.is_initialized() {
+            let old = variable.read()?;
+            check(old.shape(), old.shape() == value.shape())?;
+        } else {
+            check(variable.declared_shape(), variable.declared_shape().accepts(value.shape()))?;
+        }
+    }
+    variable.assign(value)
+}
+
+fn assign_reference(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+    let validate = node.attr("validate_shape")?;
+    Ok(move |ctx: &mut Context<'_>| {
+        assign(&*ctx.variable(0)?, ctx.take_input(1), validate)?;
+        pass_reference(ctx)
+    })
+}
+
+fn assign_resource(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+    let validate = node.attr("validate_shape")?;
+    Ok(move |ctx: &mut Context<'_>| {
+        let value = ctx.take_input(1);
+        let handle = ctx.input(0).item::<ResourceHandle>()?;
+        let variable = handle.get_or_create(|| Ok(Variable::new(handle.name(), value.dtype())))?;
+        assign(&variable, value, validate)
+    })
+}
+
+#[inline]
+fn add(ctx: &mut Context<'_>, sign: Sign) -> Result<()> {
+    target(ctx)?.update(|total| accumulate(total, sign, ctx.input(1)))?;
+    pass_reference(ctx)
+}
+
+fn count_up_to(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+    let limit: i64 = node.attr("limit")?;
+    Ok(move |ctx: &mut Context<'_>| {
+        let before = target(ctx)?.update(|count| {
+            ensure!(count.rank() == 0, "input is not a scalar: {}", count.shape());
+            let before = count.to_i64()?;
+            if before >= limit {
+                bail!(OutOfRange, "Reached limit of {limit}");
+            }
+            let next = Tensor::from_i64s(count.dtype(), [], &[before + 1])?;
+            Ok(std::mem::replace(count, next))
+        })?;
+        ctx.set_output(0, before)
+    })
+}
+
+fn destroy(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+    let ignore_missing: bool = node.attr("ignore_lookup_error")?;
+    Ok(move |ctx: &mut Context<'_>| {
+        let handle = ctx.input(0).item::<ResourceHandle>()?;
+        if !handle.replace(None) && !ignore_missing {
+            bail!(NotFound, "Resource {handle} does not exist");
+        }
+        Ok(())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use flowstone_runtime::testing::{Harness, attrs};
+
+    use super::*;
+
+    #[test]
+    fn a_resource_variable_lives_from_assignment_to_destruction() {
+        let harness = Harness::new(register);
+        let declared = attrs! { dtype: DType::I32, shape: Shape::from([2]), shared_name: "v" };
+        let v = harness.eval("VarHandleOp", declared, []).unwrap();
+        let read = |dtype: DType| {
+            harness
+                .eval("ReadVariableOp", attrs! { dtype: dtype }, [v.clone()])
+                .map_err(|e| e.code())
+        };
+        let write = |op, value: Tensor| {
+            harness.run(op, attrs! {}, [v.clone(), value]).map(drop).map_err(|e| e.code())
+        };
+        assert_eq!(read(DType::I32), Err(Code::FailedPrecondition));
+        assert_eq!(write("AssignAddVariableOp", [1, 1].into()), Err(Code::NotFound));
+        write("AssignVariableOp", [1, 2, 3, 4, 5].into()).unwrap();
+        let before = read(DType::I32);
+        write("AssignSubVariableOp", [1; 5].into()).unwrap();
+        assert_eq!(before, Ok([1, 2, 3, 4, 5].into()), "a read is a snapshot");
+        assert_eq!(read(DType::I32), Ok([0, 1, 2, 3, 4].into()));
+        assert_eq!(read(DType::F32), Err(Code::InvalidArgument));
+        assert_eq!(write("AssignAddVariableOp", [1].into()), Err(Code::InvalidArgument));
+        assert_eq!(write("AssignVariableOp", 1f32.into()), Err(Code::InvalidArgument));
+        assert_eq!(harness.eval("VariableShape", attrs! {}, [v.clone()]), Ok([5].into()));
+        harness.run("DestroyResourceOp", attrs! {}, [v.clone()]).unwrap();
+        assert_eq!(harness.eval("VarIsInitializedOp", attrs! {}, [v]), Ok(false.into()));
+    }
+
+    #[test]
+    fn counting_stops_at_the_limit() {
+        let harness = Harness::new(register);
+        let v = Tensor::scalar(ResourceHandle::new("", "count"));
+        harness.run("AssignVariableOp", attrs! {}, [v.clone(), 1i64.into()]).unwrap();
+        let count =
+            || harness.eval("ResourceCountUpTo", attrs! { limit: 2, T: DType::I64 }, [v.clone()]);
+        assert_eq!(count(), Ok(1i64.into()));
+        assert_eq!(count().unwrap_err().code(), Code::OutOfRange);
+    }
+}
