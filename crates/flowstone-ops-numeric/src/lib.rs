@@ -1,8 +1,58 @@
-//! Flowstone's elementwise, reduction and sorting ops.
+//! Flowstone's elementwise, reduction, sorting and quantisation ops.
+//!
+//! Arithmetic is compiled for six types only; the others are widened to one of them and narrowed
+//! back. For f32, the loops are the vectorised ones of `flowstone-math`.
 
 #![forbid(unsafe_code)]
 
-use flowstone_runtime::Registry;
+mod activation;
+mod arithmetic;
+mod bias;
+mod cast;
+mod check;
+mod compare;
+mod complex;
+mod cross;
+mod histogram;
+mod map;
+mod number;
+mod order;
+mod prelude;
+mod quantize;
+mod reduction;
+mod scan;
+mod segment;
+mod select;
+mod sequence;
+mod shapes;
+mod softmax;
+mod sparse_segment;
+mod special;
+#[cfg(test)]
+mod testing;
+mod unary;
+mod zip;
 
-/// Adds this crate's ops.
-pub fn register(_registry: &mut Registry) {}
+/// Adds this crate's ops to `registry`.
+pub fn register(registry: &mut flowstone_runtime::Registry) {
+    activation::register(registry);
+    arithmetic::register(registry);
+    bias::register(registry);
+    cast::register(registry);
+    check::register(registry);
+    compare::register(registry);
+    complex::register(registry);
+    cross::register(registry);
+    histogram::register(registry);
+    order::register(registry);
+    quantize::register(registry);
+    reduction::register(registry);
+    scan::register(registry);
+    segment::register(registry);
+    select::register(registry);
+    sequence::register(registry);
+    softmax::register(registry);
+    sparse_segment::register(registry);
+    special::register(registry);
+    unary::register(registry);
+}

@@ -1,0 +1,186 @@
+//! Elementwise arithmetic on two tensors, and sums of many.
+
+use flowstone_math::elementwise::{Binary, Operand, Unary, unary};
+
+use crate::complex;
+use crate::prelude::*;
+use crate::zip::{Pairwise, Zip, costly, from_runs, vectorised, zip, zip_to};
+
+pub(crate) fn register(registry: &mut Registry) {
+    let families: [(&[&str], DTypes); 6] = [
+        (&["Add"], DTypes::NUMBER | DType::String),
+        (&["AddV2", "Sub", "Mul", "Div", "Pow", "SquaredDifference"], DTypes::NUMBER),
+        (&["Maximum", "Minimum", "FloorDiv", "FloorMod", "TruncateDiv", "TruncateMod", "Mod"], DTypes::REAL),
+        (&["RealDiv", "DivNoNan", "MulNoNan", "Xdivy", "Xlogy", "Xlog1py"], INEXACT),
+        (&["Atan2"], DTypes::FLOAT),
+        (&["NextAfter"], DTypes::of(&[DType::F32, DType::F64])),
+    ];
+    for (names, types) in families {
+        for name in names {
+            pure(registry, name, types, shapes::broadcast, |op| Ok(function(op.op(), op.attr("T")?)?.into_kernel()));
+        }
+    }
+    for name in ["AddN", "AccumulateNV2"] {
+        pure(registry, name, DTypes::NUMBER | DType::Variant, shapes::merged, add_n);
+    }
+    lower_elements(registry, DTypes::REAL, &[("Add", ElementOp::Add), ("AddV2", ElementOp::Add), ("Sub", ElementOp::Sub), ("Mul", ElementOp::Mul), ("Div", ElementOp::Div), ("RealDiv", ElementOp::Div), ("FloorDiv", ElementOp::FloorDiv), ("FloorMod", ElementOp::FloorMod), ("TruncateMod", ElementOp::TruncateMod), ("Mod", ElementOp::TruncateMod), ("Maximum", ElementOp::Maximum), ("Minimum", ElementOp::Minimum), ("SquaredDifference", ElementOp::SquaredDifference)]);
+    lower_elements(registry, DTypes::INTEGER, &[("TruncateDiv", ElementOp::Div)]);
+    lower_vectors(registry, &[("Pow", VectorOp::Pow), ("AddN", VectorOp::AddN)]);
+}
+
+/// The function of the op `name` on `dtype`.
+pub(crate) fn function(name: &str, dtype: DType) -> Result<Box<dyn Pairwise>> {
+    let dtype = wide_type(dtype);
+    /// Matches the types that have no vectorised function.
+    macro_rules! unvectorised {
+        ($T:ident => $body:expr) => {
+            dispatch!(dtype, [f64, i32, i64, u64, Complex64], $T => $body)
+        };
+    }
+    Ok(match (name, dtype) {
+        ("Add" | "AddV2", DType::F32) => vectorised(Binary::Add),
+        ("Sub", DType::F32) => vectorised(Binary::Sub),
+        ("Mul", DType::F32) => vectorised(Binary::Mul),
+        ("Div" | "RealDiv", DType::F32) => vectorised(Binary::Div),
+        ("Maximum", DType::F32) => vectorised(Binary::Maximum),
+        ("Minimum", DType::F32) => vectorised(Binary::Minimum),
+        ("SquaredDifference", DType::F32) => vectorised(Binary::SquaredDifference),
+        ("Add", DType::String) => zip_to(|x: &Bytes, y| Bytes::from([&x[..], y].concat())),
+        ("Add" | "AddV2", _) => unvectorised!(T => zip(T::plus)),
+        ("Sub", _) => unvectorised!(T => zip(T::minus)),
+        ("Mul", _) => unvectorised!(T => zip(T::times)),
+        ("Maximum", _) => dispatch!(dtype, [f64, i32, i64, u64], T => zip(T::larger)),
+        ("Minimum", _) => dispatch!(dtype, [f64, i32, i64, u64], T => zip(T::smaller)),
+        ("SquaredDifference", DType::Complex128) => costly(|x: Complex64, y| (x - y).norm_sqr().into()),
+        ("SquaredDifference", _) => {
+            dispatch!(dtype, [f64, i32, i64, u64], T => zip(|x: T, y| x.minus(y).times(x.minus(y))))
+        }
+        (_, DType::I32 | DType::I64 | DType::U64) => with_wide!(dtype, integer, T => integer_function::<T>(name)),
+        ("Div" | "RealDiv", _) => dispatch!(dtype, [f64, Complex64], T => zip(T::over)),
+        ("FloorDiv", _) => with_wide!(dtype, float, T => costly(|x: T, y| (x / y).floor())),
+        ("TruncateDiv", _) => with_wide!(dtype, float, T => costly(|x: T, y| (x / y).trunc())),
+        ("FloorMod", _) => with_wide!(dtype, float, T => costly(floor_mod::<T>)),
+        ("TruncateMod" | "Mod", _) => with_wide!(dtype, float, T => costly(T::remainder)),
+        ("Atan2", _) => with_wide!(dtype, float, T => costly(T::atan2)),
+        ("NextAfter", DType::F32) => costly(libm::nextafterf),
+        ("NextAfter", _) => costly(libm::nextafter),
+        ("Pow", DType::F32) => from_runs(16, single_pow),
+        ("Pow", DType::F64) => costly(f64::powf),
+        ("Pow", _) => costly(complex::pow),
+        ("DivNoNan", _) => with_wide!(dtype, inexact, T => zip(|x: T, y| unless_zero(y, x.over(y)))),
+        ("MulNoNan", _) => with_wide!(dtype, inexact, T => zip(|x: T, y| unless_zero(y, x * y))),
+        ("Xdivy", _) => with_wide!(dtype, inexact, T => costly(|x: T, y| unless_zero(x, x.over(y)))),
+        ("Xlogy", _) => with_wide!(dtype, inexact, T => costly(|x: T, y| unless_zero(x, x * y.ln()))),
+        ("Xlog1py", DType::Complex128) => costly(|x, y| unless_zero(x, x * complex::log1p(y))),
+        ("Xlog1py", _) => with_wide!(dtype, float, T => costly(|x: T, y| unless_zero(x, x * y.ln_1p()))),
+        _ => bail!(Unimplemented, "{name} is not supported on {dtype}"),
+    })
+}
+
+#[inline]
+fn unless_zero<T: Number>(test: T, value: T) -> T {
+    if test == T::ZERO { T::ZERO } else { value }
+}
+
+/// Whether a truncated division with this remainder rounded up.
+#[inline]
+fn rounded_up<T: Real>(remainder: T, divisor: T) -> bool {
+    remainder != T::ZERO && (remainder < T::ZERO) != (divisor < T::ZERO)
+}
+
+#[inline]
+fn floor_mod<T: Real>(x: T, y: T) -> T {
+    let remainder = x.remainder(y);
+    if rounded_up(remainder, y) { remainder.plus(y) } else { remainder }
+}
+
+/// Division and powers of integers, which reject some second operands.
+fn integer_function<T: Real + num_traits::PrimInt>(name: &str) -> Box<Zip<T, T>> {
+    if name == "Pow" {
+        return costly(integer_pow::<T>).guarded(|exponents| {
+            let is_valid = exponents.iter().all(|&exponent| exponent >= T::ZERO);
+            ensure!(is_valid, "Integers to negative integer powers are not allowed");
+            Ok(())
+        });
+    }
+    let division = match name {
+        "FloorDiv" => zip(|x: T, y| x.over(y).minus(if rounded_up(x.remainder(y), y) { T::ONE } else { T::ZERO })),
+        "FloorMod" => zip(floor_mod::<T>),
+        "TruncateMod" | "Mod" => costly(T::remainder),
+        _ => costly(T::over),
+    };
+    division.guarded(|divisors| {
+        ensure!(divisors.iter().all(|&divisor| divisor != T::ZERO), "Integer division by zero");
+        Ok(())
+    })
+}
+
+fn integer_pow<T: Real + num_traits::PrimInt>(mut base: T, mut exponent: T) -> T {
+    let mut power = T::ONE;
+    while exponent > T::ZERO {
+        if exponent & T::ONE == T::ONE {
+            power = power.times(base);
+        }
+        (base, exponent) = (base.times(base), exponent >> 1);
+    }
+    power
+}
+
+/// Squares and cubes, as in GELU, are products. Fused regions compute them the same way.
+fn single_pow(x: Option<&[f32]>, y: Option<&[f32]>, out: &mut [f32]) {
+    match y {
+        Some([2.0]) => unary(Unary::Square, x.map_or(Operand::InPlace, Operand::Values), out),
+        Some([3.0]) => unary(Unary::Cube, x.map_or(Operand::InPlace, Operand::Values), out),
+        _ => {
+            for (i, out) in out.iter_mut().enumerate() {
+                let [x, y] = [x, y].map(|side| side.map_or(*out, |values| values[i.min(values.len() - 1)]));
+                *out = x.powf(y);
+            }
+        }
+    }
+}
+
+fn add_n(op: &Operation) -> Built {
+    let (count, dtype): (usize, DType) = (op.attr("N")?, op.attr("T")?);
+    let add = if dtype == DType::Variant { None } else { Some(function("AddV2", dtype)?) };
+    kernel(move |ctx| {
+        let first = ctx.take_input(0);
+        let mut sum = if count > 1 { narrow(first, wide_type(dtype))? } else { first };
+        for index in 1..count {
+            let term = ctx.take_input(index);
+            ensure!(
+                term.shape() == sum.shape(),
+                "Inputs to operation AddN must have the same size and shape.  Input 0: {} != input {index}: {}",
+                sum.shape(),
+                term.shape()
+            );
+            sum = match &add {
+                Some(add) => add.apply(sum, term)?,
+                None => add_tensors(&sum, &term)?,
+            };
+        }
+        narrow(sum, dtype)
+    })
+}
+
+/// Sums two tensors of one shape, which may hold variants that hold tensors in turn.
+fn add_tensors(x: &Tensor, y: &Tensor) -> Result<Tensor> {
+    ensure!(
+        x.dtype() == y.dtype() && x.shape() == y.shape(),
+        "cannot add a {}{} tensor and a {}{} tensor",
+        x.dtype(),
+        x.shape(),
+        y.dtype(),
+        y.shape()
+    );
+    if x.dtype() != DType::Variant {
+        ensure!(DTypes::NUMBER.contains(x.dtype()), "cannot add {} tensors", x.dtype());
+        return function("AddV2", x.dtype())?.apply(x.clone(), y.clone());
+    }
+    let add = |(x, y): (&Variant, &Variant)| match x.value() {
+        Some(x) => x.add(y, &add_tensors),
+        None => bail!(Internal, "cannot add an empty variant and a {}", y.kind()),
+    };
+    let sums = x.as_slice()?.iter().zip(y.as_slice()?).map(add);
+    Tensor::from_slice(x.shape(), &sums.collect::<Result<Vec<_>>>()?)
+}

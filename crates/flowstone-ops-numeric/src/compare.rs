@@ -1,0 +1,83 @@
+//! Comparisons, and logical and bitwise ops.
+
+use flowstone_math::broadcast::broadcast_dims;
+
+use crate::map::{map, map_tensor};
+use crate::prelude::*;
+use crate::zip::{Pairwise, zip, zip_to};
+
+pub(crate) fn register(registry: &mut Registry) {
+    for name in ["Less", "LessEqual", "Greater", "GreaterEqual"] {
+        pure(registry, name, DTypes::REAL, shapes::broadcast, ordering);
+    }
+    for name in ["Equal", "NotEqual"] {
+        pure(registry, name, DTypes::POD | DType::String, shapes::equality, equality);
+    }
+    pure(registry, "ApproximateEqual", DTypes::FLOAT, shapes::same, approximate_equal);
+    constrained(registry, "LogicalNot", [], shapes::same, |op| map(op, |x: bool| !x));
+    constrained(registry, "LogicalAnd", [], shapes::broadcast, |_| Ok(zip(|x: bool, y| x & y)));
+    constrained(registry, "LogicalOr", [], shapes::broadcast, |_| Ok(zip(|x: bool, y| x | y)));
+    for name in ["BitwiseAnd", "BitwiseOr", "BitwiseXor", "LeftShift", "RightShift"] {
+        pure(registry, name, DTypes::INTEGER, shapes::broadcast, bitwise);
+    }
+    pure(registry, "Invert", DTypes::INTEGER, shapes::same, |op| {
+        with_wide!(op.attr("T")?, integer, T => map(op, |x: T| !x))
+    });
+    pure(registry, "PopulationCount", DTypes::INTEGER, shapes::same, |_| {
+        kernel(|ctx| {
+            let x = ctx.input(0);
+            let bits = x.clone().bitcast(x.dtype().cell(), x.shape())?;
+            map_tensor(&narrow(bits, DType::U64)?, |x: u64| x.count_ones() as u8)
+        })
+    });
+    lower_elements(registry, DTypes::REAL, &[("Less", ElementOp::Less), ("LessEqual", ElementOp::LessEqual), ("Greater", ElementOp::Greater), ("GreaterEqual", ElementOp::GreaterEqual), ("Equal", ElementOp::Equal), ("NotEqual", ElementOp::NotEqual), ("LogicalAnd", ElementOp::And), ("LogicalOr", ElementOp::Or), ("LogicalNot", ElementOp::Not), ("BitwiseAnd", ElementOp::And), ("BitwiseOr", ElementOp::Or), ("BitwiseXor", ElementOp::Xor), ("Invert", ElementOp::Not)]);
+}
+
+fn ordering(op: &Operation) -> Built {
+    Ok(with_wide!(op.attr("T")?, real, T => match op.op() {
+        "Less" => zip_to(T::lt),
+        "LessEqual" => zip_to(T::le),
+        "Greater" => zip_to(T::gt),
+        _ => zip_to(T::ge),
+    }))
+}
+
+fn equality(op: &Operation) -> Built {
+    let differs = op.op() == "NotEqual";
+    let test: Box<dyn Pairwise> = dispatch!(
+        wide_type(op.attr("T")?), [f32, f64, i32, i64, u64, Complex64, bool, Bytes],
+        T => zip_to(move |x: &T, y| (x == y) != differs)
+    );
+    if op.attr("incompatible_shape_error")? {
+        return Ok(test.into_kernel());
+    }
+    kernel(move |ctx| {
+        let (x, y) = (ctx.take_input(0), ctx.take_input(1));
+        if broadcast_dims(x.shape(), y.shape()).is_some() { test.apply(x, y) } else { Ok(Tensor::scalar(differs)) }
+    })
+}
+
+fn approximate_equal(op: &Operation) -> Built {
+    let tolerance = f64::from(op.attr::<f32>("tolerance")?);
+    let test: Box<dyn Pairwise> =
+        with_wide!(op.attr("T")?, float, T => zip_to(move |x: &T, y| (x - y).abs().to_f64() <= tolerance));
+    kernel(move |ctx| {
+        same_shape(ctx, 0, 1)?;
+        test.apply(ctx.take_input(0), ctx.take_input(1))
+    })
+}
+
+fn bitwise(op: &Operation) -> Built {
+    let dtype: DType = op.attr("T")?;
+    Ok(with_wide!(dtype, integer, T => {
+        // TensorFlow clamps a shift to the width of the type.
+        let most = 8 * dtype.size() as T - 1;
+        match op.op() {
+            "BitwiseAnd" => zip(|x: T, y| x & y),
+            "BitwiseOr" => zip(|x: T, y| x | y),
+            "BitwiseXor" => zip(|x: T, y| x ^ y),
+            "LeftShift" => zip(move |x: T, y| x << y.clamp(0, most)),
+            _ => zip(move |x: T, y| x >> y.clamp(0, most)),
+        }
+    }))
+}

@@ -1,0 +1,169 @@
+//! Ops that rank or search values: `TopK`, `InTopK`, `NthElement`, `Bucketize` and the bounds.
+
+use std::cmp::Ordering;
+
+use crate::map::map_tensor;
+use crate::prelude::*;
+
+pub(crate) fn register(registry: &mut Registry) {
+    for name in ["TopK", "TopKV2"] {
+        pure(registry, name, DTypes::REAL, shapes::top_k, |op| {
+            let (k, index_type) = (op.attrs().optional("k")?, op.output_types()[1].dtype);
+            kernel_of_many(move |ctx| {
+                let k = k.map_or_else(|| size_input(ctx, 1), Ok)?;
+                let [values, indices] = top_k(&*widen(ctx.input(0))?, k)?;
+                Ok([narrow(values, ctx.input(0).dtype())?, narrow(indices, index_type)?])
+            })
+        });
+    }
+    for name in ["InTopK", "InTopKV2"] {
+        pure(registry, name, DTypes::INDEX, shapes::vector, |op| {
+            let k = op.attrs().optional("k")?;
+            kernel(move |ctx| {
+                let k = k.map_or_else(|| integer_input(ctx, 2), Ok)?;
+                in_top_k(ctx.input(0), ctx.input(1), k)
+            })
+        });
+    }
+    pure(registry, "NthElement", DTypes::REAL, shapes::without_last_axis, |op| {
+        let reverse = op.attr("reverse")?;
+        kernel(move |ctx| {
+            let n = size_input(ctx, 1)?;
+            widened(ctx.input(0), &|x| nth_element(x, n, reverse))
+        })
+    });
+    pure(registry, "Bucketize", DTypes::REAL, shapes::same, bucketize);
+    for name in ["LowerBound", "UpperBound"] {
+        pure(registry, name, DTypes::REAL, shapes::same_as_second, |op| {
+            let (is_upper, dtype) = (op.op() == "UpperBound", op.attr("out_type")?);
+            kernel(move |ctx| narrow(bounds(&*widen(ctx.input(0))?, &*widen(ctx.input(1))?, is_upper)?, dtype))
+        });
+    }
+}
+
+/// Keys that order as a widened tensor's values do, with NaN last. One sort then serves every type.
+fn sort_keys(x: &Tensor) -> Result<Tensor> {
+    match x.dtype() {
+        DType::I32 | DType::I64 => cast(x, DType::I64),
+        DType::U64 => map_tensor(x, |x: u64| x as i64 ^ i64::MIN),
+        dtype => with_wide!(dtype, float, T => map_tensor(x, |x: T| {
+            let magnitude = if x.is_nan() { i64::MAX } else { x.to_f64().abs().to_bits() as i64 };
+            if x < 0.0 { -magnitude } else { magnitude }
+        })),
+    }
+}
+
+/// A key and its position in its row.
+type Entry = (i64, usize);
+
+fn best_first(a: &Entry, b: &Entry) -> Ordering {
+    b.0.cmp(&a.0).then(a.1.cmp(&b.1))
+}
+
+/// Leaves the `k > 0` largest keys in `best`, unsorted, with the smallest of them last.
+fn select_largest(keys: &[i64], k: usize, best: &mut Vec<Entry>) {
+    let mut threshold = None;
+    best.clear();
+    for (at, &key) in keys.iter().enumerate() {
+        if Some(key) > threshold {
+            best.push((key, at));
+            if best.len() == 2 * k + 16 {
+                threshold = Some(best.select_nth_unstable_by(k - 1, best_first).1.0);
+                best.truncate(k);
+            }
+        }
+    }
+    best.select_nth_unstable_by(k - 1, best_first);
+    best.truncate(k);
+}
+
+/// For each row of `x`, the positions of the last `kept` of its `k` largest values, largest first.
+fn rank_rows(x: &Tensor, k: usize, kept: usize) -> Result<Tensor> {
+    let (keys, last) = (sort_keys(x)?, x.rank() - 1);
+    let (keys, len) = (keys.as_slice::<i64>()?, x.shape()[last]);
+    let mut out = Tensor::scratch(DType::I64, x.shape().with(last, kept))?;
+    pool::for_each_rows(out.as_mut_slice::<i64>()?, kept, 8 * len + 64 * k, &|first, out| {
+        let mut best = Vec::new();
+        for (out, keys) in out.chunks_mut(kept).zip(keys[first * len..].chunks(len)) {
+            select_largest(keys, k, &mut best);
+            best[k - kept..].sort_unstable_by(best_first);
+            out.iter_mut().zip(&best[k - kept..]).for_each(|(out, entry)| *out = entry.1 as i64);
+        }
+    });
+    Ok(out)
+}
+
+/// The values at `positions` along the last axis of a widened tensor.
+fn take_along_rows(x: &Tensor, positions: &Tensor) -> Result<Tensor> {
+    let (len, kept) = (x.shape()[x.rank() - 1], positions.shape()[x.rank() - 1]);
+    let (mut out, positions) = (Tensor::scratch(x.dtype(), positions.shape())?, positions.as_slice::<i64>()?);
+    dispatch!(x.dtype().cell(), [u32, u64], T => {
+        let cells = x.cells::<T>()?;
+        for (at, (out, &position)) in out.cells_mut::<T>()?.iter_mut().zip(positions).enumerate() {
+            *out = cells[at / kept * len + position as usize];
+        }
+    });
+    Ok(out)
+}
+
+fn row_len(x: &Tensor) -> Result<usize> {
+    x.shape().last().copied().ok_or_else(|| error!(InvalidArgument, "input must be >= 1-D, got shape []"))
+}
+
+fn top_k(x: &Tensor, k: usize) -> Result<[Tensor; 2]> {
+    let len = row_len(x)?;
+    ensure!(len >= k, "input must have at least k columns. Had {len}, needed {k}");
+    let positions = rank_rows(x, k, k)?;
+    Ok([take_along_rows(x, &positions)?, positions])
+}
+
+fn nth_element(x: &Tensor, n: usize, reverse: bool) -> Result<Tensor> {
+    let len = row_len(x)?;
+    ensure!(len > n, "Input must have last dimension > n = {n}, but has {len}");
+    let positions = rank_rows(x, if reverse { n + 1 } else { len - n }, 1)?;
+    take_along_rows(x, &positions)?.reshape(x.shape().removed(x.rank() - 1))
+}
+
+fn in_top_k(predictions: &Tensor, targets: &Tensor, k: i64) -> Result<Tensor> {
+    let &[rows, classes] = &predictions.shape()[..] else {
+        bail!(InvalidArgument, "predictions must be 2-dimensional, but have shape {}", predictions.shape());
+    };
+    ensure!(*targets.shape() == [rows], "targets must have shape [{rows}], but have shape {}", targets.shape());
+    let predictions = predictions.as_slice::<f32>()?;
+    let is_hit = |(row, target): (usize, i64)| {
+        let row = &predictions[row * classes..][..classes];
+        row.get(target as usize).is_some_and(|own| {
+            row.iter().all(|x| x.is_finite()) && (row.iter().filter(|&x| x > own).count() as i64) < k
+        })
+    };
+    Tensor::from_slice([rows], &targets.to_i64s()?.into_iter().enumerate().map(is_hit).collect::<Vec<_>>())
+}
+
+fn bucketize(op: &Operation) -> Built {
+    let boundaries: Vec<f32> = op.attr("boundaries")?;
+    ensure!(boundaries.is_sorted(), "Expected sorted boundaries");
+    // TensorFlow compares integers with the boundaries as f32.
+    let dtype = if op.attr::<DType>("T")? == DType::F64 { DType::F64 } else { DType::F32 };
+    kernel(move |ctx| {
+        let x = cast(ctx.input(0), dtype)?;
+        with_wide!(dtype, float, T => map_tensor(&x, |x: T| {
+            boundaries.partition_point(|&boundary| x.is_nan() || x.to_f64() >= boundary.into()) as i32
+        }))
+    })
+}
+
+fn bounds(sorted: &Tensor, values: &Tensor, is_upper: bool) -> Result<Tensor> {
+    let (&[rows, len], &[value_rows, count]) = (&sorted.shape()[..], &values.shape()[..]) else {
+        bail!(InvalidArgument, "sorted_inputs and values must be matrices, not {} and {}", sorted.shape(), values.shape());
+    };
+    ensure!(rows == value_rows, "Leading dim_size of both tensors must match: {rows} vs. {value_rows}");
+    let mut out = Tensor::scratch(DType::I64, values.shape())?;
+    with_wide!(sorted.dtype(), real, T => {
+        let (sorted, values) = (sorted.as_slice::<T>()?, values.as_slice::<T>()?);
+        for (at, (out, value)) in out.as_mut_slice::<i64>()?.iter_mut().zip(values).enumerate() {
+            let is_before = |x: &T| if is_upper { !value.lt(x) } else { x < value };
+            *out = sorted[at / count * len..][..len].partition_point(is_before) as i64;
+        }
+    });
+    Ok(out)
+}

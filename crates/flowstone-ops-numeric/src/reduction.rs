@@ -1,0 +1,160 @@
+//! Reductions over axes: sums, products, extremes, norms and the positions of extremes.
+
+use flowstone_math::reduce::{self as math, Reduction, fold};
+use smallvec::{SmallVec, smallvec};
+
+use crate::map::map_tensor;
+use crate::number::finite_range;
+use crate::prelude::*;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reducer {
+    Sum,
+    Mean,
+    Prod,
+    Max,
+    Min,
+    Norm,
+    All,
+    Any,
+}
+
+const REDUCERS: [(&str, Reducer, DTypes); 6] = [
+    ("Sum", Reducer::Sum, DTypes::NUMBER),
+    ("Mean", Reducer::Mean, DTypes::NUMBER),
+    ("Prod", Reducer::Prod, DTypes::NUMBER),
+    ("Max", Reducer::Max, DTypes::REAL),
+    ("Min", Reducer::Min, DTypes::REAL),
+    ("EuclideanNorm", Reducer::Norm, DTypes::NUMBER),
+];
+
+pub(crate) fn register(registry: &mut Registry) {
+    for (name, _, types) in REDUCERS {
+        pure(registry, name, types, shapes::reduction, |op| {
+            let entry = REDUCERS.iter().find(|entry| entry.0 == op.op());
+            reduction(op, entry.expect("only listed ops are registered").1)
+        });
+    }
+    constrained(registry, "All", [], shapes::reduction, |op| reduction(op, Reducer::All));
+    constrained(registry, "Any", [], shapes::reduction, |op| reduction(op, Reducer::Any));
+    pure(registry, "L2Loss", DTypes::FLOAT, shapes::scalar, |_| kernel(|ctx| widened(ctx.input(0), &l2_loss)));
+    for name in ["ArgMax", "ArgMin"] {
+        pure(registry, name, DTypes::REAL | DType::Bool, shapes::arg_extreme, |op| {
+            let (is_max, dtype) = (op.op() == "ArgMax", op.attr("output_type")?);
+            kernel(move |ctx| narrow(arg_extreme(ctx.input(0), integer_input(ctx, 1)?, is_max)?, dtype))
+        });
+    }
+    lower_vectors(registry, &[("Sum", VectorOp::Reduce(Reduction::Sum)), ("Mean", VectorOp::Reduce(Reduction::Mean)), ("Max", VectorOp::Reduce(Reduction::Max)), ("Min", VectorOp::Reduce(Reduction::Min))]);
+}
+
+fn reduction(op: &Operation, reducer: Reducer) -> Built {
+    let keep_dims = op.attr("keep_dims")?;
+    kernel(move |ctx| {
+        let x = ctx.input(0);
+        reduce(reducer, x, &reduced_axes(x.rank(), ctx.input(1))?, keep_dims)
+    })
+}
+
+/// Marks the axes that a reduction's second input names.
+pub(crate) fn reduced_axes(rank: usize, axes: &Tensor) -> Result<SmallVec<[bool; 8]>> {
+    let mut reduced: SmallVec<[bool; 8]> = smallvec![false; rank];
+    for axis in axes.to_i64s()? {
+        let index = resolve_axis(axis, rank).map_err(|error| error.context("Invalid reduction dimension"))?;
+        ensure!(!reduced[index], "Invalid reduction arguments: Axes contains duplicate dimension: {index}");
+        reduced[index] = true;
+    }
+    Ok(reduced)
+}
+
+pub(crate) fn reduce(reducer: Reducer, x: &Tensor, reduced: &[bool], keep_dims: bool) -> Result<Tensor> {
+    let sizes = x.shape().iter().zip(reduced);
+    let shape: Shape = sizes.filter_map(|(&size, &gone)| if gone { keep_dims.then_some(1) } else { Some(size) }).collect();
+    if reducer != Reducer::Norm && !x.is_empty() && shape.elements()? == x.len() {
+        return x.clone().reshape(shape);
+    }
+    let result = match reducer {
+        Reducer::Norm => norm(x, reduced, shape)?,
+        // The sum behind a mean of narrow integers must not wrap.
+        Reducer::Mean if wide_type(x.dtype()) == DType::I32 => {
+            reduce_wide(reducer, &cast(x, DType::I64)?, x.dtype(), reduced, shape)?
+        }
+        _ => reduce_wide(reducer, &*widen(x)?, x.dtype(), reduced, shape)?,
+    };
+    narrow(result, x.dtype())
+}
+
+/// Reduces a widened tensor whose own type was `dtype`.
+fn reduce_wide(reducer: Reducer, x: &Tensor, dtype: DType, reduced: &[bool], shape: Shape) -> Result<Tensor> {
+    let (mut out, dims, wide) = (Tensor::scratch(x.dtype(), shape)?, x.shape(), x.dtype());
+    let (lowest, highest) = if dtype.is_integer() { finite_range(dtype) } else { (f64::NEG_INFINITY, f64::INFINITY) };
+    macro_rules! fold {
+        ($identity:expr, $combine:expr) => {
+            fold($identity, $combine, x.as_slice()?, dims, reduced, out.as_mut_slice()?)
+        };
+    }
+    let vectorised = match reducer {
+        Reducer::Sum => Some(Reduction::Sum),
+        Reducer::Mean => Some(Reduction::Mean),
+        Reducer::Max => Some(Reduction::Max),
+        Reducer::Min => Some(Reduction::Min),
+        _ => None,
+    };
+    match (reducer, vectorised.filter(|_| wide == DType::F32)) {
+        (_, Some(op)) => math::reduce(op, x.as_slice()?, dims, reduced, out.as_mut_slice()?),
+        (Reducer::All, _) => fold!(true, |a: bool, b| a & b),
+        (Reducer::Any, _) => fold!(false, |a: bool, b| a | b),
+        (Reducer::Prod, _) => with_wide!(wide, number, T => fold!(T::ONE, T::times)),
+        (Reducer::Max, _) => dispatch!(wide, [f64, i32, i64, u64], T => fold!(T::from_f64(lowest), T::larger)),
+        (Reducer::Min, _) => dispatch!(wide, [f64, i32, i64, u64], T => fold!(T::from_f64(highest), T::smaller)),
+        _ => dispatch!(wide, [f64, i32, i64, u64, Complex64], T => {
+            fold!(T::ZERO, T::plus);
+            if reducer == Reducer::Mean {
+                let count = T::from_f64((x.len() / out.len().max(1)) as f64);
+                out.as_mut_slice()?.iter_mut().for_each(|sum: &mut T| *sum = sum.over(count));
+            }
+        }),
+    }
+    Ok(out)
+}
+
+fn norm(x: &Tensor, reduced: &[bool], shape: Shape) -> Result<Tensor> {
+    let squares = match x.dtype().is_complex() {
+        true => map_tensor(&*widen(x)?, |z: Complex64| z.norm_sqr())?,
+        false => map_tensor(&cast(x, DType::F64)?, |x: f64| x * x)?,
+    };
+    map_tensor(&reduce_wide(Reducer::Sum, &squares, DType::F64, reduced, shape)?, f64::sqrt)
+}
+
+fn l2_loss(x: &Tensor) -> Result<Tensor> {
+    let halves = with_wide!(x.dtype(), float, T => map_tensor(x, |x: T| x * x * 0.5))?;
+    reduce(Reducer::Sum, &halves, &vec![true; x.rank()], false)
+}
+
+fn arg_extreme(x: &Tensor, axis: i64, is_max: bool) -> Result<Tensor> {
+    let axis = resolve_axis(axis, x.rank())?;
+    let (len, inner) = (x.shape()[axis], x.shape()[axis + 1..].iter().product::<usize>());
+    ensure!(len > 0, "Reduction axis {axis} is empty in shape {}", x.shape());
+    let mut out = Tensor::scratch(DType::I64, x.shape().removed(axis))?;
+    let x = if x.dtype() == DType::Bool { cast(x, DType::I32)? } else { widen(x)?.into_owned() };
+    with_wide!(x.dtype(), real, T => {
+        let values = x.as_slice::<T>()?;
+        pool::for_each_rows(out.as_mut_slice::<i64>()?, 1, 4 * len, &|first, out| {
+            for (at, out) in (first..).zip(out) {
+                let line = values[at / inner * len * inner + at % inner..].iter().step_by(inner).take(len);
+                *out = first_extreme(line.copied(), is_max) as i64;
+            }
+        });
+    });
+    Ok(out)
+}
+
+/// The first position of the extreme value. NaN never wins.
+fn first_extreme<T: Real>(values: impl Iterator<Item = T>, is_max: bool) -> usize {
+    let mut best = (0, T::from_f64(if is_max { f64::NEG_INFINITY } else { f64::INFINITY }));
+    for (index, value) in values.enumerate() {
+        if if is_max { value > best.1 } else { value < best.1 } {
+            best = (index, value);
+        }
+    }
+    best.0
+}

@@ -1,0 +1,155 @@
+//! Reductions over groups of rows, which sorted or unsorted ids name.
+
+use crate::number::finite_range;
+use crate::prelude::*;
+use crate::reduction::Reducer;
+
+/// A row of the data, and the row of the result that it goes to.
+pub(crate) type Route = (usize, usize);
+
+pub(crate) fn register(registry: &mut Registry) {
+    for (suffix, types) in [("Sum", DTypes::NUMBER), ("Prod", DTypes::NUMBER), ("Max", DTypes::REAL), ("Min", DTypes::REAL)] {
+        pure(registry, &format!("Segment{suffix}"), types, shapes::segments, sorted);
+        pure(registry, &format!("Segment{suffix}V2"), types, shapes::unsorted_segments, unsorted);
+        pure(registry, &format!("UnsortedSegment{suffix}"), types, shapes::unsorted_segments, unsorted);
+    }
+    pure(registry, "SegmentMean", DTypes::NUMBER, shapes::segments, sorted);
+}
+
+fn reducer(op: &Operation) -> Reducer {
+    match op.op().trim_start_matches("Unsorted").trim_start_matches("Segment").trim_end_matches("V2") {
+        "Sum" => Reducer::Sum,
+        "Prod" => Reducer::Prod,
+        "Max" => Reducer::Max,
+        "Min" => Reducer::Min,
+        _ => Reducer::Mean,
+    }
+}
+
+/// The number of segments that sorted ids imply.
+pub(crate) fn count_sorted(ids: &[i64]) -> Result<usize> {
+    ensure!(ids.iter().all(|&id| id >= 0), "segment ids must be >= 0");
+    ensure!(ids.is_sorted(), "segment ids are not increasing");
+    Ok(ids.last().map_or(0, |&last| last as usize + 1))
+}
+
+fn sorted(op: &Operation) -> Built {
+    let reducer = reducer(op);
+    kernel(move |ctx| {
+        let (data, ids) = (ctx.input(0), ctx.input(1));
+        ensure!(data.rank() >= 1, "Shape must be at least rank 1");
+        ensure!(ids.rank() == 1, "segment_ids should be a vector, but has shape {}", ids.shape());
+        ensure!(
+            ids.len() == data.shape()[0],
+            "segment_ids should be the same size as dimension 0 of input: {} vs. {}",
+            ids.len(),
+            data.shape()[0]
+        );
+        let ids = ids.to_i64s()?;
+        let shape = data.shape().with(0, count_sorted(&ids)?);
+        let routes: Vec<Route> = ids.iter().map(|&id| id as usize).enumerate().collect();
+        let empty = if reducer == Reducer::Prod { 1.0 } else { 0.0 };
+        widened(data, &|data| {
+            let mut out = combine_rows(reducer, data, &routes, &shape, Start::FirstRow { empty })?;
+            if reducer == Reducer::Mean {
+                divide_runs(&mut out, &routes, |count| count)?;
+            }
+            Ok(out)
+        })
+    })
+}
+
+fn unsorted(op: &Operation) -> Built {
+    let reducer = reducer(op);
+    let (lowest, highest) = finite_range(op.attr("T")?);
+    let start = match reducer {
+        Reducer::Prod => 1.0,
+        Reducer::Max => lowest,
+        Reducer::Min => highest,
+        _ => 0.0,
+    };
+    kernel(move |ctx| {
+        let (data, ids, count) = (ctx.input(0), ctx.input(1), size_input(ctx, 2)?);
+        ensure!(
+            data.shape().starts_with(ids.shape()),
+            "data.shape = {} does not start with segment_ids.shape = {}",
+            data.shape(),
+            ids.shape()
+        );
+        let shape: Shape = [count].iter().chain(&data.shape()[ids.rank()..]).copied().collect();
+        let mut routes = Vec::with_capacity(ids.len());
+        // Rows with negative ids are dropped.
+        for (row, id) in ids.to_i64s()?.into_iter().enumerate().filter(|&(_, id)| id >= 0) {
+            ensure!((id as usize) < count, "segment_ids[{row}] = {id} is out of range [0, {count})");
+            routes.push((row, id as usize));
+        }
+        widened(data, &|data| combine_rows(reducer, data, &routes, &shape, Start::Value(start)))
+    })
+}
+
+/// What each row of a result starts from.
+#[derive(Clone, Copy)]
+pub(crate) enum Start {
+    Value(f64),
+    /// The first row that goes to it, or `empty` if none does. Routes must be sorted by result row.
+    FirstRow { empty: f64 },
+}
+
+/// Combines rows of widened `data` into a tensor of `shape`. A mean is left as a sum.
+pub(crate) fn combine_rows(reducer: Reducer, data: &Tensor, routes: &[Route], shape: &Shape, start: Start) -> Result<Tensor> {
+    macro_rules! run {
+        ($kind:ident, $combine:ident) => {
+            with_wide!(data.dtype(), $kind, T => route_rows(data, routes, shape, start, |totals: &mut [T], row| {
+                totals.iter_mut().zip(row).for_each(|(total, &x)| *total = total.$combine(x));
+            }))
+        };
+    }
+    match reducer {
+        Reducer::Prod => run!(number, times),
+        Reducer::Max => run!(real, larger),
+        Reducer::Min => run!(real, smaller),
+        _ => run!(number, plus),
+    }
+}
+
+fn route_rows<T: Number>(
+    data: &Tensor,
+    routes: &[Route],
+    shape: &Shape,
+    start: Start,
+    combine: fn(&mut [T], &[T]),
+) -> Result<Tensor> {
+    let (Start::Value(value) | Start::FirstRow { empty: value }) = start;
+    let (values, mut out) = (data.as_slice::<T>()?, Tensor::filled(shape, T::from_f64(value))?);
+    if out.is_empty() {
+        return Ok(out);
+    }
+    let width = out.len() / shape[0];
+    // Every task reads all the routes, which only wide rows repay.
+    let cost = if width < 32 { 0 } else { width.saturating_mul(routes.len()) / shape[0] };
+    pool::for_each_rows(out.as_mut_slice()?, width, cost, &|first, out| {
+        let (own, mut previous) = (first..first + out.len() / width, None);
+        for &(from, to) in routes.iter().filter(|route| own.contains(&route.1)) {
+            let (totals, row) = (&mut out[(to - first) * width..][..width], &values[from * width..][..width]);
+            match start {
+                Start::FirstRow { .. } if previous.replace(to) != Some(to) => totals.copy_from_slice(row),
+                _ => combine(totals, row),
+            }
+        }
+    });
+    Ok(out)
+}
+
+/// Divides each row of a widened tensor by a function of the number of routes that go to it.
+/// Routes must be sorted by that row.
+pub(crate) fn divide_runs(x: &mut Tensor, routes: &[Route], divisor: fn(f64) -> f64) -> Result<()> {
+    let width: usize = x.shape()[1..].iter().product();
+    with_wide!(x.dtype(), number, T => {
+        let values = x.as_mut_slice::<T>()?;
+        for run in routes.chunk_by(|a, b| a.1 == b.1).filter(|run| run.len() > 1) {
+            let divisor = T::from_f64(divisor(run.len() as f64));
+            values[run[0].1 * width..][..width].iter_mut().for_each(|x| *x = x.over(divisor));
+        }
+    });
+    Ok(())
+}

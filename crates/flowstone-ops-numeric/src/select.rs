@@ -1,0 +1,93 @@
+//! Ops that choose among their inputs' values: `Select`, `SelectV2` and `ClipByValue`.
+
+use flowstone_math::broadcast::Walk;
+
+use crate::arithmetic::function;
+use crate::prelude::*;
+use crate::zip::broadcast_shape;
+
+pub(crate) fn register(registry: &mut Registry) {
+    pure(registry, "Select", DTypes::ALL, shapes::select, |_| kernel(select));
+    pure(registry, "SelectV2", DTypes::ALL, shapes::broadcast, |_| kernel(select_v2));
+    pure(registry, "ClipByValue", DTypes::NUMBER, shapes::same, clip);
+    lower_elements(registry, DTypes::REAL, &[("Select", ElementOp::Select), ("SelectV2", ElementOp::Select)]);
+}
+
+/// The condition is a scalar, picks rows, or has the shape of both branches.
+fn select(ctx: &mut Context<'_>) -> Result<Tensor> {
+    let (condition, yes, no) = (ctx.input(0), ctx.input(1), ctx.input(2));
+    same_shape(ctx, 1, 2)?;
+    if condition.rank() == 0 {
+        return Ok(ctx.take_input(if *condition.item::<bool>()? { 1 } else { 2 }));
+    }
+    if condition.rank() > 1 || yes.rank() <= 1 {
+        same_shape(ctx, 0, 1)?;
+        return choose(condition, condition.shape(), yes, no, yes.shape());
+    }
+    ensure!(
+        condition.len() == yes.shape()[0],
+        "Number of batches of 'then' must match size of 'cond', but saw: {} vs. {}",
+        yes.shape()[0],
+        condition.len()
+    );
+    let column: Shape = (0..yes.rank()).map(|axis| if axis == 0 { condition.len() } else { 1 }).collect();
+    choose(condition, &column, yes, no, yes.shape())
+}
+
+fn select_v2(ctx: &mut Context<'_>) -> Result<Tensor> {
+    let (condition, yes, no) = (ctx.input(0), ctx.input(1), ctx.input(2));
+    if condition.rank() == 0 && yes.shape() == no.shape() {
+        return Ok(ctx.take_input(if *condition.item::<bool>()? { 1 } else { 2 }));
+    }
+    let shape = broadcast_shape(&broadcast_shape(yes.shape(), no.shape())?, condition.shape())?;
+    choose(condition, condition.shape(), yes, no, &shape)
+}
+
+fn choose(condition: &Tensor, condition_dims: &[usize], yes: &Tensor, no: &Tensor, shape: &Shape) -> Result<Tensor> {
+    let mut out = Tensor::scratch(yes.dtype(), shape)?;
+    let walk = Walk::broadcast(shape, [condition_dims, yes.shape(), no.shape()]);
+    dispatch!(yes.dtype(), cell, T => {
+        choose_cells::<T>(&walk, condition.as_slice()?, yes.cells()?, no.cells()?, out.cells_mut()?);
+    });
+    Ok(out)
+}
+
+fn choose_cells<T: Element>(walk: &Walk<3>, condition: &[bool], yes: &[T], no: &[T], out: &mut [T]) {
+    let steps = walk.steps().map(|step| step as usize);
+    pool::for_each_chunk(out, 4, &|start, out| {
+        for row in walk.rows(start..start + out.len()) {
+            let [at, yes_at, no_at] = row.offsets.map(|offset| offset as usize);
+            let (condition, yes, no) = (&condition[at..], &yes[yes_at..], &no[no_at..]);
+            for (i, out) in out[row.start - start..][..row.len].iter_mut().enumerate() {
+                // Masks are often random, so a branch would be mispredicted.
+                let (yes, no) = (&yes[i * steps[1]], &no[i * steps[2]]);
+                out.clone_from(std::hint::select_unpredictable(condition[i * steps[0]], yes, no));
+            }
+        }
+    });
+}
+
+fn clip(op: &Operation) -> Built {
+    let dtype: DType = op.attr("T")?;
+    let (at_most, at_least) = if dtype.is_complex() {
+        let parts = crate::zip::costly::<Complex64>;
+        (
+            parts(|z, high| Complex64::new(z.re.smaller(high.re), z.im.smaller(high.im))) as _,
+            parts(|z, low| Complex64::new(z.re.larger(low.re), z.im.larger(low.im))) as _,
+        )
+    } else {
+        (function("Minimum", dtype)?, function("Maximum", dtype)?)
+    };
+    kernel(move |ctx| {
+        let (x, low, high) = (ctx.take_input(0), ctx.take_input(1), ctx.take_input(2));
+        ensure!(
+            [&low, &high].iter().all(|bound| bound.rank() == 0 || bound.shape() == x.shape()),
+            "clip_value_min and clip_value_max must be either of the same shape as input, or a scalar. \
+             input shape: {}, clip_value_min shape: {}, clip_value_max shape: {}",
+            x.shape(),
+            low.shape(),
+            high.shape()
+        );
+        at_least.apply(at_most.apply(x, high)?, low)
+    })
+}

@@ -1,0 +1,98 @@
+//! `SparseSegment*`: reductions over groups of selected rows, as in embedding bags, and their gradients.
+
+use crate::prelude::*;
+use crate::reduction::Reducer;
+use crate::segment::{Route, Start, combine_rows, count_sorted, divide_runs};
+
+pub(crate) fn register(registry: &mut Registry) {
+    for (kind, types) in [("Sum", DTypes::REAL), ("Mean", DTypes::FLOAT), ("SqrtN", DTypes::FLOAT)] {
+        for suffix in ["", "WithNumSegments"] {
+            pure(registry, &format!("SparseSegment{kind}{suffix}"), types, shapes::segments, forward);
+        }
+        pure(registry, &format!("SparseSegment{kind}Grad"), DTypes::FLOAT, shapes::segments, gradient);
+        pure(registry, &format!("SparseSegment{kind}GradV2"), DTypes::FLOAT, shapes::segments, compact_gradient);
+    }
+}
+
+/// What a segment's sum is divided by, given its number of rows.
+type Divisor = Option<fn(f64) -> f64>;
+
+fn divisor(op: &Operation) -> Divisor {
+    match op.op() {
+        name if name.contains("Mean") => Some(|count| count),
+        name if name.contains("SqrtN") => Some(f64::sqrt),
+        _ => None,
+    }
+}
+
+/// Pairs the `indices` and `segment_ids` inputs, which must be below `rows` and `segments`.
+fn routes(ctx: &Context<'_>, rows: usize, segments: usize) -> Result<Vec<Route>> {
+    let (indices, ids) = (ctx.input_of_rank(1, 1)?, ctx.input(2));
+    same_shape(ctx, 1, 2)?;
+    let pairs = indices.to_i64s()?.into_iter().zip(ids.to_i64s()?).enumerate();
+    let route = |(at, (index, id)): (usize, (i64, i64))| {
+        ensure!((index as usize) < rows, "Bad: indices[{at}] == {index} out of range [0, {rows})");
+        ensure!((id as usize) < segments, "Segment id {id} out of range [0, {segments}).");
+        Ok((index as usize, id as usize))
+    };
+    pairs.map(route).collect()
+}
+
+fn first_size(x: &Tensor) -> Result<usize> {
+    x.shape().first().copied().ok_or_else(|| error!(InvalidArgument, "Shape must be at least rank 1"))
+}
+
+fn forward(op: &Operation) -> Built {
+    let (divisor, is_counted) = (divisor(op), op.input_types().len() > 3);
+    kernel(move |ctx| {
+        let (data, implied) = (ctx.input(0), count_sorted(&ctx.input(2).to_i64s()?)?);
+        let segments = if is_counted { size_input(ctx, 3)? } else { implied };
+        let routes = routes(ctx, first_size(data)?, segments)?;
+        widened(data, &|data| {
+            let shape = data.shape().with(0, segments);
+            let mut out = combine_rows(Reducer::Sum, data, &routes, &shape, Start::Value(0.0))?;
+            divisor.map_or(Ok(()), |divisor| divide_runs(&mut out, &routes, divisor))?;
+            Ok(out)
+        })
+    })
+}
+
+/// The forward op's routes, and the number of rows that its data had.
+fn forward_routes(ctx: &Context<'_>) -> Result<(Vec<Route>, usize)> {
+    let rows = size_input(ctx, 3)?;
+    Ok((routes(ctx, rows, first_size(ctx.input(0))?)?, rows))
+}
+
+/// Sends each segment's gradient back along `routes`, to a tensor of `rows` rows.
+fn spread(gradient: &Tensor, mut routes: Vec<Route>, rows: usize, divisor: Divisor) -> Result<Tensor> {
+    let mut scaled = widen(gradient)?.into_owned();
+    if let Some(divisor) = divisor {
+        routes.sort_by_key(|route| route.1);
+        divide_runs(&mut scaled, &routes, divisor)?;
+    }
+    routes.iter_mut().for_each(|route| *route = (route.1, route.0));
+    let shape = gradient.shape().with(0, rows);
+    narrow(combine_rows(Reducer::Sum, &scaled, &routes, &shape, Start::Value(0.0))?, gradient.dtype())
+}
+
+fn gradient(op: &Operation) -> Built {
+    let divisor = divisor(op);
+    kernel(move |ctx| {
+        let (routes, rows) = forward_routes(ctx)?;
+        spread(ctx.input(0), routes, rows, divisor)
+    })
+}
+
+/// Gives only the rows that were selected, and their sorted indices.
+fn compact_gradient(op: &Operation) -> Built {
+    let divisor = divisor(op);
+    kernel_of_many(move |ctx| {
+        let (mut routes, _) = forward_routes(ctx)?;
+        let mut used: Vec<i64> = routes.iter().map(|route| route.0 as i64).collect();
+        used.sort_unstable();
+        used.dedup();
+        routes.iter_mut().for_each(|route| route.0 = used.partition_point(|&row| row < route.0 as i64));
+        let indices = Tensor::from_i64s(ctx.input(1).dtype(), [used.len()], &used)?;
+        Ok([spread(ctx.input(0), routes, used.len(), divisor)?, indices])
+    })
+}

@@ -1,0 +1,121 @@
+//! Elementwise functions of one tensor: arithmetic, rounding, transcendentals and predicates.
+
+use flowstone_math::elementwise::Unary;
+
+use crate::complex;
+use crate::map::{costly, map, map_to, vectorised};
+use crate::prelude::*;
+
+/// How a transcendental function is computed for each kind of type.
+struct Function {
+    name: &'static str,
+    single: Single,
+    double: fn(f64) -> f64,
+    complex: fn(Complex64) -> Complex64,
+}
+
+enum Single {
+    Vectorised(Unary),
+    Scalar(fn(f32) -> f32),
+}
+
+#[rustfmt::skip]
+const FUNCTIONS: &[Function] = {
+    use Single::{Scalar, Vectorised};
+    const fn f(name: &'static str, single: Single, double: fn(f64) -> f64, complex: fn(Complex64) -> Complex64) -> Function {
+        Function { name, single, double, complex }
+    }
+    &[
+        f("Sqrt", Vectorised(Unary::Sqrt), f64::sqrt, complex::sqrt),
+        f("Rsqrt", Vectorised(Unary::Rsqrt), |x| x.sqrt().recip(), |z| complex::reciprocal(complex::sqrt(z))),
+        f("Reciprocal", Vectorised(Unary::Reciprocal), f64::recip, complex::reciprocal),
+        f("Inv", Vectorised(Unary::Reciprocal), f64::recip, complex::reciprocal),
+        f("Exp", Vectorised(Unary::Exp), f64::exp, Complex64::exp),
+        f("Expm1", Vectorised(Unary::Expm1), f64::exp_m1, complex::expm1),
+        f("Log", Vectorised(Unary::Log), f64::ln, Complex64::ln),
+        f("Log1p", Vectorised(Unary::Log1p), f64::ln_1p, complex::log1p),
+        f("Tanh", Vectorised(Unary::Tanh), f64::tanh, complex::tanh),
+        f("Sigmoid", Vectorised(Unary::Sigmoid), |x| 1.0 / (1.0 + (-x).exp()), complex::sigmoid),
+        f("Sin", Scalar(f32::sin), f64::sin, Complex64::sin),
+        f("Cos", Scalar(f32::cos), f64::cos, Complex64::cos),
+        f("Tan", Scalar(f32::tan), f64::tan, complex::tan),
+        f("Sinh", Scalar(f32::sinh), f64::sinh, Complex64::sinh),
+        f("Cosh", Scalar(f32::cosh), f64::cosh, Complex64::cosh),
+        f("Asin", Scalar(f32::asin), f64::asin, complex::asin),
+        f("Acos", Scalar(f32::acos), f64::acos, complex::acos),
+        f("Atan", Scalar(f32::atan), f64::atan, complex::atan),
+        f("Asinh", Scalar(libm::asinhf), libm::asinh, complex::asinh),
+        f("Acosh", Scalar(libm::acoshf), libm::acosh, complex::acosh),
+        f("Atanh", Scalar(libm::atanhf), libm::atanh, complex::atanh),
+    ]
+};
+
+pub(crate) fn register(registry: &mut Registry) {
+    for function in FUNCTIONS {
+        let integers = if function.name == "Acos" { DTypes::SIGNED } else { DTypes::FLOAT };
+        pure(registry, function.name, INEXACT | integers, shapes::same, transcendental);
+    }
+    for name in ["Neg", "Abs", "Square", "Sign"] {
+        pure(registry, name, DTypes::NUMBER, shapes::same, arithmetic);
+    }
+    for name in ["Floor", "Ceil", "Round", "Rint"] {
+        pure(registry, name, DTypes::REAL, shapes::same, rounding);
+    }
+    for name in ["IsNan", "IsInf", "IsFinite"] {
+        pure(registry, name, DTypes::FLOAT, shapes::same, |op| {
+            with_wide!(op.attr("T")?, float, T => match op.op() {
+                "IsNan" => map_to(op, T::is_nan),
+                "IsInf" => map_to(op, T::is_infinite),
+                _ => map_to(op, T::is_finite),
+            })
+        });
+    }
+    for function in FUNCTIONS {
+        if let Single::Vectorised(single) = function.single {
+            lower_vectors(registry, &[(function.name, VectorOp::Map(single))]);
+        }
+    }
+    lower_vectors(registry, &[("Sign", VectorOp::Map(Unary::Sign)), ("Floor", VectorOp::Map(Unary::Floor)), ("Ceil", VectorOp::Map(Unary::Ceil)), ("Round", VectorOp::Map(Unary::Round)), ("Rint", VectorOp::Map(Unary::Round))]);
+    lower_elements(registry, DTypes::REAL, &[("Neg", ElementOp::Neg), ("Abs", ElementOp::Abs), ("Square", ElementOp::Square), ("Sqrt", ElementOp::Sqrt)]);
+}
+
+fn transcendental(op: &Operation) -> Built {
+    let function = FUNCTIONS.iter().find(|f| f.name == op.op()).expect("only listed ops are registered");
+    match (wide_type(op.attr("T")?), &function.single) {
+        (DType::F32, &Single::Vectorised(single)) => vectorised(op, single),
+        (DType::F32, &Single::Scalar(single)) => costly(op, single),
+        (DType::Complex128, _) => costly(op, function.complex),
+        _ => costly(op, function.double),
+    }
+}
+
+fn arithmetic(op: &Operation) -> Built {
+    let dtype = wide_type(op.attr("T")?);
+    match (op.op(), dtype) {
+        ("Neg", DType::F32) => vectorised(op, Unary::Neg),
+        ("Abs", DType::F32) => vectorised(op, Unary::Abs),
+        ("Square", DType::F32) => vectorised(op, Unary::Square),
+        ("Sign", DType::F32) => vectorised(op, Unary::Sign),
+        ("Neg", DType::F64 | DType::Complex128) => dispatch!(dtype, [f64, Complex64], T => map(op, |x: T| -x)),
+        ("Neg", _) => dispatch!(dtype, [i32, i64], T => map(op, T::wrapping_neg)),
+        ("Abs", DType::F64) => map(op, f64::abs),
+        ("Abs", _) => dispatch!(dtype, [i32, i64], T => map(op, T::wrapping_abs)),
+        ("Sign", DType::F64) => map(op, |x: f64| if x == 0.0 { x } else { x.signum() }),
+        ("Sign", DType::Complex128) => costly(op, |z: Complex64| if z == Complex64::ZERO { z } else { z / z.norm() }),
+        ("Sign", _) => dispatch!(dtype, [i32, i64], T => map(op, T::signum)),
+        _ => dispatch!(dtype, [f64, i32, i64, u64, Complex64], T => map(op, |x: T| x.times(x))),
+    }
+}
+
+fn rounding(op: &Operation) -> Built {
+    let (single, double): (_, fn(f64) -> f64) = match op.op() {
+        "Floor" => (Unary::Floor, f64::floor),
+        "Ceil" => (Unary::Ceil, f64::ceil),
+        _ => (Unary::Round, f64::round_ties_even),
+    };
+    match wide_type(op.attr("T")?) {
+        DType::F32 => vectorised(op, single),
+        DType::F64 => costly(op, double),
+        _ => kernel(|ctx| Ok(ctx.take_input(0))),
+    }
+}
