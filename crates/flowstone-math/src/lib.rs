@@ -8,6 +8,7 @@ pub mod fused;
 pub mod gemm;
 pub mod pool;
 pub mod pooling;
+pub mod random;
 pub mod reduce;
 pub mod simd;
 pub mod softmax;
