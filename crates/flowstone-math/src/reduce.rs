@@ -215,10 +215,24 @@ multiversion! {
         dst.fill(op.identity());
         with_combiner!(op, combine => {
             for first in (0..len).step_by(BAND) {
-                for (index, totals) in dst.chunks_mut(V::LANES).enumerate() {
+                let rows = first..len.min(first + BAND);
+                let (wide, rest) = dst.split_at_mut(dst.len() - dst.len() % (4 * V::LANES));
+                for (index, totals) in wide.chunks_exact_mut(4 * V::LANES).enumerate() {
+                    let mut bands = [V::splat(op.identity()); 4];
+                    for row in rows.clone() {
+                        let values = &src[row * stride + index * totals.len()..][..totals.len()];
+                        for (i, band) in bands.iter_mut().enumerate() {
+                            *band = combine(*band, V::load(&values[i * V::LANES..]));
+                        }
+                    }
+                    for (totals, band) in totals.chunks_exact_mut(V::LANES).zip(bands) {
+                        combine(V::load(totals), band).store(totals);
+                    }
+                }
+                for (index, totals) in rest.chunks_mut(V::LANES).enumerate() {
                     let mut band = V::splat(op.identity());
-                    for row in first..len.min(first + BAND) {
-                        let values = &src[row * stride + index * V::LANES..][..totals.len()];
+                    for row in rows.clone() {
+                        let values = &src[row * stride + wide.len() + index * V::LANES..][..totals.len()];
                         band = combine(band, V::load_partial(values));
                     }
                     combine(V::load_partial(totals), band).store_partial(totals);

@@ -160,3 +160,39 @@ pub fn erfc<V: Vector>(x: V) -> V {
     let tail = exp_nonpositive(-(high * high)) * (rest * p / q);
     V::select(x.lt(V::zero()), V::splat(2.0) - tail, tail)
 }
+
+/// The sine.
+#[inline(always)]
+pub fn sin<V: Vector>(x: V) -> V {
+    V::select(x.eq(V::zero()), x, wave(x, 0.0, f32::sin))
+}
+
+/// The cosine.
+#[inline(always)]
+pub fn cos<V: Vector>(x: V) -> V {
+    wave(x, 1.0, f32::cos)
+}
+
+/// The sine of `x` plus `quarters` right angles. `exact` serves lanes too large to reduce here.
+#[inline(always)]
+fn wave<V: Vector>(x: V, quarters: f32, exact: fn(f32) -> f32) -> V {
+    /// A right angle in parts, of which the first three multiply exactly by any count in range.
+    const RIGHT_ANGLE: [f32; 4] =
+        [201.0 / 128.0, 507.0 / 1_048_576.0, 337.0 / 1_073_741_824.0, 6.077_100_6e-11];
+    const RANGE: f32 = 32_768.0;
+    let turns = (x * V::splat(std::f32::consts::FRAC_2_PI)).round();
+    let mut r = x;
+    for part in RIGHT_ANGLE {
+        r = turns.neg_mul_add(V::splat(part), r);
+    }
+    // Within an eighth of a turn, Taylor's series are already exact to the last place.
+    let z = r * r;
+    let odd = polynomial(z, [1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0]);
+    let even = polynomial(z, [1.0 / 40_320.0, -1.0 / 720.0, 1.0 / 24.0, -0.5, 1.0]);
+    let quadrant = (turns + V::splat(quarters)).to_int();
+    let is_even = quadrant.and(V::splat_bits(1)).shift_left(30).eq(V::zero());
+    let sign = quadrant.shift_right(1).shift_left(31);
+    let near = V::select(is_even, odd.mul_add(z * r, r), even).xor(sign);
+    let is_far = x.abs().gt(V::splat(RANGE));
+    if V::any(is_far) { V::select(is_far, V::load(&x.to_array().map(exact)), near) } else { near }
+}

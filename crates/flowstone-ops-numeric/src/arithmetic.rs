@@ -1,6 +1,6 @@
 //! Elementwise arithmetic on two tensors, and sums of many.
 
-use flowstone_math::elementwise::{Binary, Operand, Unary, unary};
+use flowstone_math::elementwise::{Binary, Operand, Unary, binary, unary};
 
 use crate::complex;
 use crate::prelude::*;
@@ -10,20 +10,43 @@ pub(crate) fn register(registry: &mut Registry) {
     let families: [(&[&str], DTypes); 6] = [
         (&["Add"], DTypes::NUMBER | DType::String),
         (&["AddV2", "Sub", "Mul", "Div", "Pow", "SquaredDifference"], DTypes::NUMBER),
-        (&["Maximum", "Minimum", "FloorDiv", "FloorMod", "TruncateDiv", "TruncateMod", "Mod"], DTypes::REAL),
+        (
+            &["Maximum", "Minimum", "FloorDiv", "FloorMod", "TruncateDiv", "TruncateMod", "Mod"],
+            DTypes::REAL,
+        ),
         (&["RealDiv", "DivNoNan", "MulNoNan", "Xdivy", "Xlogy", "Xlog1py"], INEXACT),
         (&["Atan2"], DTypes::FLOAT),
         (&["NextAfter"], DTypes::of(&[DType::F32, DType::F64])),
     ];
     for (names, types) in families {
         for name in names {
-            pure(registry, name, types, shapes::broadcast, |op| Ok(function(op.op(), op.attr("T")?)?.into_kernel()));
+            pure(registry, name, types, shapes::broadcast, |op| {
+                Ok(function(op.op(), op.attr("T")?)?.into_kernel())
+            });
         }
     }
     for name in ["AddN", "AccumulateNV2"] {
         pure(registry, name, DTypes::NUMBER | DType::Variant, shapes::merged, add_n);
     }
-    lower_elements(registry, DTypes::REAL, &[("Add", ElementOp::Add), ("AddV2", ElementOp::Add), ("Sub", ElementOp::Sub), ("Mul", ElementOp::Mul), ("Div", ElementOp::Div), ("RealDiv", ElementOp::Div), ("FloorDiv", ElementOp::FloorDiv), ("FloorMod", ElementOp::FloorMod), ("TruncateMod", ElementOp::TruncateMod), ("Mod", ElementOp::TruncateMod), ("Maximum", ElementOp::Maximum), ("Minimum", ElementOp::Minimum), ("SquaredDifference", ElementOp::SquaredDifference)]);
+    lower_elements(
+        registry,
+        DTypes::REAL,
+        &[
+            ("Add", ElementOp::Add),
+            ("AddV2", ElementOp::Add),
+            ("Sub", ElementOp::Sub),
+            ("Mul", ElementOp::Mul),
+            ("Div", ElementOp::Div),
+            ("RealDiv", ElementOp::Div),
+            ("FloorDiv", ElementOp::FloorDiv),
+            ("FloorMod", ElementOp::FloorMod),
+            ("TruncateMod", ElementOp::TruncateMod),
+            ("Mod", ElementOp::TruncateMod),
+            ("Maximum", ElementOp::Maximum),
+            ("Minimum", ElementOp::Minimum),
+            ("SquaredDifference", ElementOp::SquaredDifference),
+        ],
+    );
     lower_elements(registry, DTypes::INTEGER, &[("TruncateDiv", ElementOp::Div)]);
     lower_vectors(registry, &[("Pow", VectorOp::Pow), ("AddN", VectorOp::AddN)]);
 }
@@ -51,11 +74,15 @@ pub(crate) fn function(name: &str, dtype: DType) -> Result<Box<dyn Pairwise>> {
         ("Mul", _) => unvectorised!(T => zip(T::times)),
         ("Maximum", _) => dispatch!(dtype, [f64, i32, i64, u64], T => zip(T::larger)),
         ("Minimum", _) => dispatch!(dtype, [f64, i32, i64, u64], T => zip(T::smaller)),
-        ("SquaredDifference", DType::Complex128) => costly(|x: Complex64, y| (x - y).norm_sqr().into()),
+        ("SquaredDifference", DType::Complex128) => {
+            costly(|x: Complex64, y| (x - y).norm_sqr().into())
+        }
         ("SquaredDifference", _) => {
             dispatch!(dtype, [f64, i32, i64, u64], T => zip(|x: T, y| x.minus(y).times(x.minus(y))))
         }
-        (_, DType::I32 | DType::I64 | DType::U64) => with_wide!(dtype, integer, T => integer_function::<T>(name)),
+        (_, DType::I32 | DType::I64 | DType::U64) => {
+            with_wide!(dtype, integer, T => integer_function::<T>(name))
+        }
         ("Div" | "RealDiv", _) => dispatch!(dtype, [f64, Complex64], T => zip(T::over)),
         ("FloorDiv", _) => with_wide!(dtype, float, T => costly(|x: T, y| (x / y).floor())),
         ("TruncateDiv", _) => with_wide!(dtype, float, T => costly(|x: T, y| (x / y).trunc())),
@@ -67,12 +94,20 @@ pub(crate) fn function(name: &str, dtype: DType) -> Result<Box<dyn Pairwise>> {
         ("Pow", DType::F32) => from_runs(16, single_pow),
         ("Pow", DType::F64) => costly(f64::powf),
         ("Pow", _) => costly(complex::pow),
-        ("DivNoNan", _) => with_wide!(dtype, inexact, T => zip(|x: T, y| unless_zero(y, x.over(y)))),
+        ("DivNoNan", _) => {
+            with_wide!(dtype, inexact, T => zip(|x: T, y| unless_zero(y, x.over(y))))
+        }
         ("MulNoNan", _) => with_wide!(dtype, inexact, T => zip(|x: T, y| unless_zero(y, x * y))),
-        ("Xdivy", _) => with_wide!(dtype, inexact, T => costly(|x: T, y| unless_zero(x, x.over(y)))),
-        ("Xlogy", _) => with_wide!(dtype, inexact, T => costly(|x: T, y| unless_zero(x, x * y.ln()))),
+        ("Xdivy", _) => {
+            with_wide!(dtype, inexact, T => costly(|x: T, y| unless_zero(x, x.over(y))))
+        }
+        ("Xlogy", _) => {
+            with_wide!(dtype, inexact, T => costly(|x: T, y| unless_zero(x, x * y.ln())))
+        }
         ("Xlog1py", DType::Complex128) => costly(|x, y| unless_zero(x, x * complex::log1p(y))),
-        ("Xlog1py", _) => with_wide!(dtype, float, T => costly(|x: T, y| unless_zero(x, x * y.ln_1p()))),
+        ("Xlog1py", _) => {
+            with_wide!(dtype, float, T => costly(|x: T, y| unless_zero(x, x * y.ln_1p())))
+        }
         _ => bail!(Unimplemented, "{name} is not supported on {dtype}"),
     })
 }
@@ -104,7 +139,9 @@ fn integer_function<T: Real + num_traits::PrimInt>(name: &str) -> Box<Zip<T, T>>
         });
     }
     let division = match name {
-        "FloorDiv" => zip(|x: T, y| x.over(y).minus(if rounded_up(x.remainder(y), y) { T::ONE } else { T::ZERO })),
+        "FloorDiv" => zip(|x: T, y| {
+            x.over(y).minus(if rounded_up(x.remainder(y), y) { T::ONE } else { T::ZERO })
+        }),
         "FloorMod" => zip(floor_mod::<T>),
         "TruncateMod" | "Mod" => costly(T::remainder),
         _ => costly(T::over),
@@ -128,12 +165,14 @@ fn integer_pow<T: Real + num_traits::PrimInt>(mut base: T, mut exponent: T) -> T
 
 /// Squares and cubes, as in GELU, are products. Fused regions compute them the same way.
 fn single_pow(x: Option<&[f32]>, y: Option<&[f32]>, out: &mut [f32]) {
+    let base = x.map_or(Operand::InPlace, Operand::Values);
     match y {
-        Some([2.0]) => unary(Unary::Square, x.map_or(Operand::InPlace, Operand::Values), out),
-        Some([3.0]) => unary(Unary::Cube, x.map_or(Operand::InPlace, Operand::Values), out),
+        Some(one @ [1.0]) => binary(Binary::Mul, base, Operand::Values(one), out),
+        Some(&[exponent]) if let Some(power) = Unary::power(exponent) => unary(power, base, out),
         _ => {
             for (i, out) in out.iter_mut().enumerate() {
-                let [x, y] = [x, y].map(|side| side.map_or(*out, |values| values[i.min(values.len() - 1)]));
+                let [x, y] =
+                    [x, y].map(|side| side.map_or(*out, |values| values[i.min(values.len() - 1)]));
                 *out = x.powf(y);
             }
         }
@@ -183,4 +222,47 @@ fn add_tensors(x: &Tensor, y: &Tensor) -> Result<Tensor> {
     };
     let sums = x.as_slice()?.iter().zip(y.as_slice()?).map(add);
     Tensor::from_slice(x.shape(), &sums.collect::<Result<Vec<_>>>()?)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            AddV2 | float32 1 | float32 2 => float32 3
+            AddV2 | int8 [[127], [1]] | int8 [1, 2] => int8 [[-128, -127], [2, 3]]
+            AddV2 | float32 [1, 2] | float32 [1, 2, 3] => INVALID_ARGUMENT
+            AddV2 | float32 [] | float32 [1] => float32 []
+            Add | string [a, b] | string c => string [ac, bc]
+            Sub | uint32 [0, 5] | uint32 1 => uint32 [4294967295, 4]
+            Sub | float32 1 | float32 [1, 2, 3, 4, 5] => float32 [0, -1, -2, -3, -4]
+            Mul | complex64 [1+2i] | complex64 [3-1i] => complex64 [5+5i]
+            Div | int32 [-7, 7] | int32 2 => int32 [-3, 3]
+            Div | int32 1 | int32 0 => INVALID_ARGUMENT
+            RealDiv | float32 [1, -1, 0] | float32 0 => float32 [inf, -inf, NaN]
+            FloorDiv | int64 [-7, 7, 7] | int64 [2, -2, 2] => int64 [-4, -4, 3]
+            FloorDiv | float32 [-7, 7] | float32 2 => float32 [-4, 3]
+            FloorMod | int32 [-7, 7] | int32 [2, -2] => int32 [1, -1]
+            FloorMod | float64 [-7, 7] | float64 [2.5, -2.5] => float64 [0.5, -0.5]
+            FloorMod | int64 [1, 2] | int64 [1, 0] => INVALID_ARGUMENT
+            TruncateMod | int32 [-7, 7] | int32 [2, -2] => int32 [-1, 1]
+            Maximum | float32 [NaN, 1, 3] | float32 [1, NaN, 2] => float32 [NaN, NaN, 3]
+            Minimum | int64 [1, -5] | int64 0 => int64 [0, -5]
+            SquaredDifference | complex64 [1+2i] | complex64 [3-1i] => complex64 [13+0i]
+            Pow | float32 [-2, 0, 3] | float32 3 => float32 [-8, 0, 27]
+            Pow | float32 [-2, 0, 4] | float32 [0.5, 0, -0.5] => float32 [NaN, 1, 0.5]
+            Pow | int32 [-2, 3] | int32 [3, 0] => int32 [-8, 1]
+            Pow | int32 2 | int32 -1 => INVALID_ARGUMENT
+            DivNoNan | float32 [1, 4] | float32 [0, 2] => float32 [0, 2]
+            MulNoNan | float32 [inf, 4] | float32 [0, 2] => float32 [0, 8]
+            Xlogy | float64 [0, 2] | float64 [0, 3] => float64 [0, 2.197224577]
+            Xlog1py | float32 [0, 2] | float32 [-1, 3] => float32 [0, 2.77259]
+            Xdivy | float32 [0, 2] | float32 0 => float32 [0, inf]
+            Atan2 | float32 [1, -1] | float32 -1 => float32 [2.35619, -2.35619]
+            AddN | float16 [1, 2] | float16 [3, 4] | float16 [5, 6] => float16 [9, 12]
+            AddN | int32 [1, 2] | int32 [3] => INVALID_ARGUMENT
+            ",
+        );
+    }
 }

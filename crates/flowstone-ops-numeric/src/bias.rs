@@ -41,7 +41,25 @@ fn bias_add(op: &Operation) -> Built {
             bias.shape(),
             x.shape()
         );
-        let aligned: Shape = (channel..x.rank()).map(|axis| if axis == channel { bias.len() } else { 1 }).collect();
+        let aligned: Shape =
+            (channel..x.rank()).map(|axis| if axis == channel { bias.len() } else { 1 }).collect();
         add.apply(x, bias.reshape(aligned)?)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            BiasAdd | float32 [[1, 2], [3, 4]] | float32 [10, 20] => float32 [[11, 22], [13, 24]]
+            BiasAdd data_format=NCHW | int32 [[[1, 2], [3, 4]]] | int32 [10, 20] => int32 [[[11, 12], [23, 24]]]
+            BiasAdd | float32 [1, 2] | float32 [1, 2] => INVALID_ARGUMENT
+            BiasAdd | float32 [[1, 2]] | float32 [1] => INVALID_ARGUMENT
+            BiasAddGrad | float32 [[1, 2], [3, 4]] => float32 [4, 6]
+            BiasAddGrad data_format=NCHW | float64 [[[1, 2], [3, 4]]] => float64 [3, 7]
+            ",
+        );
+    }
 }

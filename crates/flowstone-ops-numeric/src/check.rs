@@ -9,7 +9,11 @@ pub(crate) fn register(registry: &mut Registry) {
             kernel(move |ctx| {
                 let x = ctx.take_input(0);
                 if let Some(found) = describe_non_finite(&x, names_signs)? {
-                    bail!(InvalidArgument, "{} : Tensor had {found} values", String::from_utf8_lossy(&message));
+                    bail!(
+                        InvalidArgument,
+                        "{} : Tensor had {found} values",
+                        String::from_utf8_lossy(&message)
+                    );
                 }
                 Ok(x)
             })
@@ -24,10 +28,29 @@ fn describe_non_finite(x: &Tensor, names_signs: bool) -> Result<Option<String>> 
             [low | (x == T::NEG_INFINITY), high | (x == T::INFINITY), nan | x.is_nan()]
         })
     });
-    let kinds = [(low && names_signs, "-Inf"), (high && names_signs, "+Inf"), ((low || high) && !names_signs, "Inf"), (nan, "NaN")];
+    let kinds = [
+        (low && names_signs, "-Inf"),
+        (high && names_signs, "+Inf"),
+        ((low || high) && !names_signs, "Inf"),
+        (nan, "NaN"),
+    ];
     Ok(match kinds.iter().filter(|kind| kind.0).map(|kind| kind.1).collect::<Vec<_>>()[..] {
         [] => None,
         [first, second, third] => Some(format!("{first}, {second}, and {third}")),
         ref found => Some(found.join(" and ")),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            CheckNumerics message=m | float32 [1, 2] => float32 [1, 2]
+            CheckNumerics message=m | float16 [1, inf] => INVALID_ARGUMENT
+            CheckNumericsV2 message=m | float64 NaN => INVALID_ARGUMENT
+            ",
+        );
+    }
 }

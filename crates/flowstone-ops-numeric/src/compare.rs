@@ -20,9 +20,13 @@ pub(crate) fn register(registry: &mut Registry) {
     for name in ["BitwiseAnd", "BitwiseOr", "BitwiseXor", "LeftShift", "RightShift"] {
         pure(registry, name, DTypes::INTEGER, shapes::broadcast, bitwise);
     }
-    pure(registry, "Invert", DTypes::INTEGER, shapes::same, |op| {
-        with_wide!(op.attr("T")?, integer, T => map(op, |x: T| !x))
-    });
+    pure(
+        registry,
+        "Invert",
+        DTypes::INTEGER,
+        shapes::same,
+        |op| with_wide!(op.attr("T")?, integer, T => map(op, |x: T| !x)),
+    );
     pure(registry, "PopulationCount", DTypes::INTEGER, shapes::same, |_| {
         kernel(|ctx| {
             let x = ctx.input(0);
@@ -30,7 +34,25 @@ pub(crate) fn register(registry: &mut Registry) {
             map_tensor(&narrow(bits, DType::U64)?, |x: u64| x.count_ones() as u8)
         })
     });
-    lower_elements(registry, DTypes::REAL, &[("Less", ElementOp::Less), ("LessEqual", ElementOp::LessEqual), ("Greater", ElementOp::Greater), ("GreaterEqual", ElementOp::GreaterEqual), ("Equal", ElementOp::Equal), ("NotEqual", ElementOp::NotEqual), ("LogicalAnd", ElementOp::And), ("LogicalOr", ElementOp::Or), ("LogicalNot", ElementOp::Not), ("BitwiseAnd", ElementOp::And), ("BitwiseOr", ElementOp::Or), ("BitwiseXor", ElementOp::Xor), ("Invert", ElementOp::Not)]);
+    lower_elements(
+        registry,
+        DTypes::REAL,
+        &[
+            ("Less", ElementOp::Less),
+            ("LessEqual", ElementOp::LessEqual),
+            ("Greater", ElementOp::Greater),
+            ("GreaterEqual", ElementOp::GreaterEqual),
+            ("Equal", ElementOp::Equal),
+            ("NotEqual", ElementOp::NotEqual),
+            ("LogicalAnd", ElementOp::And),
+            ("LogicalOr", ElementOp::Or),
+            ("LogicalNot", ElementOp::Not),
+            ("BitwiseAnd", ElementOp::And),
+            ("BitwiseOr", ElementOp::Or),
+            ("BitwiseXor", ElementOp::Xor),
+            ("Invert", ElementOp::Not),
+        ],
+    );
 }
 
 fn ordering(op: &Operation) -> Built {
@@ -53,14 +75,17 @@ fn equality(op: &Operation) -> Built {
     }
     kernel(move |ctx| {
         let (x, y) = (ctx.take_input(0), ctx.take_input(1));
-        if broadcast_dims(x.shape(), y.shape()).is_some() { test.apply(x, y) } else { Ok(Tensor::scalar(differs)) }
+        if broadcast_dims(x.shape(), y.shape()).is_some() {
+            test.apply(x, y)
+        } else {
+            Ok(Tensor::scalar(differs))
+        }
     })
 }
 
 fn approximate_equal(op: &Operation) -> Built {
     let tolerance = f64::from(op.attr::<f32>("tolerance")?);
-    let test: Box<dyn Pairwise> =
-        with_wide!(op.attr("T")?, float, T => zip_to(move |x: &T, y| (x - y).abs().to_f64() <= tolerance));
+    let test: Box<dyn Pairwise> = with_wide!(op.attr("T")?, float, T => zip_to(move |x: &T, y| (x - y).abs().to_f64() <= tolerance));
     kernel(move |ctx| {
         same_shape(ctx, 0, 1)?;
         test.apply(ctx.take_input(0), ctx.take_input(1))
@@ -80,4 +105,29 @@ fn bitwise(op: &Operation) -> Built {
             _ => zip(move |x: T, y| x >> y.clamp(0, most)),
         }
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            Less | float32 [1, 2, NaN] | float32 2 => bool [true, false, false]
+            GreaterEqual | uint64 [18446744073709551615, 0] | uint64 1 => bool [true, false]
+            Equal | string [[a], [b]] | string [a, b] => bool [[true, false], [false, true]]
+            NotEqual | float32 NaN | float32 NaN => bool true
+            Equal | int32 [1, 2] | int32 [1, 2, 3] => INVALID_ARGUMENT
+            NotEqual incompatible_shape_error=false | int32 [1, 2] | int32 [1, 2, 3] => bool true
+            ApproximateEqual tolerance=0.1 | float32 [1, 1] | float32 [1.05, 1.2] => bool [true, false]
+            LogicalAnd | bool [true, false] | bool true => bool [true, false]
+            LogicalNot | bool [true, false] => bool [false, true]
+            BitwiseXor | int8 [-1, 5] | int8 3 => int8 [-4, 6]
+            Invert | uint16 [1] => uint16 [65534]
+            LeftShift | int8 [1, 1, 1] | int8 [-1, 7, 9] => int8 [1, -128, -128]
+            RightShift | int32 [-8, 8] | int32 [1, 40] => int32 [-4, 0]
+            PopulationCount | int8 [-1, 5] => uint8 [8, 2]
+            ",
+        );
+    }
 }

@@ -55,13 +55,20 @@ pub(crate) fn sqrt(z: Complex64) -> Complex64 {
 
 pub(crate) fn expm1(z: Complex64) -> Complex64 {
     let half_sine = (0.5 * z.im).sin();
-    Complex64::new(z.re.exp_m1() * z.im.cos() - 2.0 * half_sine * half_sine, z.re.exp() * z.im.sin())
+    Complex64::new(
+        z.re.exp_m1() * z.im.cos() - 2.0 * half_sine * half_sine,
+        z.re.exp() * z.im.sin(),
+    )
 }
 
 pub(crate) fn log1p(z: Complex64) -> Complex64 {
     let plain = (z + 1.0).ln();
     let is_small = z.norm() < 0.5;
-    if is_small { Complex64::new(0.5 * (z.re * (2.0 + z.re) + z.im * z.im).ln_1p(), plain.im) } else { plain }
+    if is_small {
+        Complex64::new(0.5 * (z.re * (2.0 + z.re) + z.im * z.im).ln_1p(), plain.im)
+    } else {
+        plain
+    }
 }
 
 pub(crate) fn sigmoid(z: Complex64) -> Complex64 {
@@ -113,5 +120,22 @@ pub(crate) fn pow(base: Complex64, exponent: Complex64) -> Complex64 {
         (_, true) => Complex64::ONE,
         (true, _) if exponent.re > 0.0 => base,
         _ => (exponent * base.ln()).exp(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            Complex | float32 [1, 2] | float32 3 => complex64 [1+3i, 2+3i]
+            Real Tout=float64 | complex128 [1+2i] => float64 [1]
+            Imag | complex64 [1+2i] => float32 [2]
+            Angle | complex64 [-1+0i, 0+1i] => float32 [3.14159, 1.5708]
+            ComplexAbs | complex64 [3+4i] => float32 [5]
+            Conj | complex64 3+4i => complex64 3-4i
+            ",
+        );
     }
 }

@@ -15,7 +15,11 @@ pub(crate) fn register(registry: &mut Registry) {
 fn cross(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     ensure!(a.rank() >= 1, "Input must be at least 1D");
     if a.shape().last() != Some(&3) {
-        bail!(FailedPrecondition, "Cross-products are only defined for 3-element vectors, not {}", a.shape());
+        bail!(
+            FailedPrecondition,
+            "Cross-products are only defined for 3-element vectors, not {}",
+            a.shape()
+        );
     }
     let mut out = Tensor::scratch(a.dtype(), a.shape())?;
     with_wide!(a.dtype(), real, T => {
@@ -25,4 +29,17 @@ fn cross(a: &Tensor, b: &Tensor) -> Result<Tensor> {
         }
     });
     Ok(out)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            Cross | int32 [[1, 2, 3]] | int32 [[4, 5, 7]] => int32 [[-1, 5, -3]]
+            Cross | float32 [1, 2] | float32 [1, 2] => FAILED_PRECONDITION
+            ",
+        );
+    }
 }

@@ -21,7 +21,9 @@ pub(crate) fn register(registry: &mut Registry) {
     }
     pure(registry, "HistogramFixedWidth", DTypes::REAL, shapes::sized_by::<2>, |op| {
         let dtype = op.attr("dtype")?;
-        kernel(move |ctx| narrow(fixed_width(ctx.input(0), ctx.input(1), size_input(ctx, 2)?)?, dtype))
+        kernel(move |ctx| {
+            narrow(fixed_width(ctx.input(0), ctx.input(1), size_input(ctx, 2)?)?, dtype)
+        })
     });
 }
 
@@ -45,7 +47,11 @@ impl<'a> Bins<'a> {
     }
 
     /// Counts into one histogram, or into `rows` of them; `row_of` a value's position picks which.
-    fn count(&self, rows: Option<usize>, row_of: &dyn Fn(usize) -> Result<usize>) -> Result<Tensor> {
+    fn count(
+        &self,
+        rows: Option<usize>,
+        row_of: &dyn Fn(usize) -> Result<usize>,
+    ) -> Result<Tensor> {
         let shape: Shape = rows.into_iter().chain([self.size]).collect();
         let (len, dtype) = (shape.elements()?, self.weights.dtype());
         let is_weighted = !self.weights.is_empty() && !self.is_binary;
@@ -61,8 +67,16 @@ impl<'a> Bins<'a> {
             routes.sort_unstable();
             routes.dedup();
         }
-        let weights = if is_weighted { widen(self.weights)?.into_owned() } else { cast(&1.into(), wide_type(dtype))? };
-        narrow(combine_rows(Reducer::Sum, &weights, &routes, &[len].into(), Start::Value(0.0))?, dtype)?.reshape(shape)
+        let weights = if is_weighted {
+            widen(self.weights)?.into_owned()
+        } else {
+            cast(&1.into(), wide_type(dtype))?
+        };
+        narrow(
+            combine_rows(Reducer::Sum, &weights, &routes, &[len].into(), Start::Value(0.0))?,
+            dtype,
+        )?
+        .reshape(shape)
     }
 }
 
@@ -71,12 +85,17 @@ fn dense(ctx: &Context<'_>, is_binary: bool) -> Result<Tensor> {
     match bins.values.shape()[..] {
         [] | [_] => bins.count(None, &|_| Ok(0)),
         [rows, columns] => bins.count(Some(rows), &|at| Ok(at / columns)),
-        _ => bail!(InvalidArgument, "Shape must be at most rank 2 but is rank {}", bins.values.rank()),
+        _ => bail!(
+            InvalidArgument,
+            "Shape must be at most rank 2 but is rank {}",
+            bins.values.rank()
+        ),
     }
 }
 
 fn sparse(ctx: &Context<'_>, is_binary: bool) -> Result<Tensor> {
-    let (bins, indices, dense_shape) = (Bins::new(ctx, 1, is_binary)?, ctx.input(0), ctx.input(2).to_shape()?);
+    let (bins, indices, dense_shape) =
+        (Bins::new(ctx, 1, is_binary)?, ctx.input(0), ctx.input(2).to_shape()?);
     let rank = dense_shape.rank();
     ensure!(
         rank > 0 && bins.values.rank() == 1 && *indices.shape() == [bins.values.len(), rank],
@@ -100,14 +119,23 @@ fn ragged(ctx: &Context<'_>, is_binary: bool) -> Result<Tensor> {
         splits.first() == Some(&0) && splits.last() == Some(&len) && splits.is_sorted(),
         "Splits must rise from 0 to the number of values, {len}"
     );
-    bins.count(Some(splits.len() - 1), &|at| Ok(splits.partition_point(|&split| split <= at as i64) - 1))
+    bins.count(Some(splits.len() - 1), &|at| {
+        Ok(splits.partition_point(|&split| split <= at as i64) - 1)
+    })
 }
 
 fn fixed_width(values: &Tensor, range: &Tensor, bins: usize) -> Result<Tensor> {
-    ensure!(*range.shape() == [2], "value_range should be a vector of 2 elements, but has shape {}", range.shape());
+    ensure!(
+        *range.shape() == [2],
+        "value_range should be a vector of 2 elements, but has shape {}",
+        range.shape()
+    );
     let range = range.to_f64s()?;
     let (low, high) = (range[0], range[1]);
-    ensure!(low < high, "value_range should satisfy value_range[0] < value_range[1], but got '[{low}, {high}]'");
+    ensure!(
+        low < high,
+        "value_range should satisfy value_range[0] < value_range[1], but got '[{low}, {high}]'"
+    );
     ensure!(bins > 0, "nbins should be a positive number, but got '{bins}'");
     let step = high / bins as f64 - low / bins as f64;
     let mut out = Tensor::zeros(DType::I64, [bins])?;
@@ -117,4 +145,22 @@ fn fixed_width(values: &Tensor, range: &Tensor, bins: usize) -> Result<Tensor> {
         counts[(((value - low) / step) as usize).min(bins - 1)] += 1;
     }
     Ok(out)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            Bincount | int32 [1, 1, 5] | int32 3 | float32 [] => float32 [0, 2, 0]
+            Bincount | int32 [0, 0, 1] | int32 2 | int64 [1, 2, 4] => int64 [3, 4]
+            Bincount | int32 [-1] | int32 2 | int64 [] => INVALID_ARGUMENT
+            DenseBincount binary_output=true | int32 [[0, 0], [1, 0]] | int32 2 | int32 [] => int32 [[1, 0], [1, 1]]
+            RaggedBincount | int64 [0, 1, 3] | int32 [0, 1, 1] | int32 2 | int32 [] => int32 [[1, 0], [0, 2]]
+            HistogramFixedWidth | float32 [-1, 0, 1.5, 9] | float32 [0, 3] | int32 3 => int32 [2, 1, 1]
+            HistogramFixedWidth | float32 [1] | float32 [3, 3] | int32 3 => INVALID_ARGUMENT
+            ",
+        );
+    }
 }

@@ -14,6 +14,7 @@ mod compare;
 mod complex;
 mod cross;
 mod histogram;
+mod isotonic;
 mod map;
 mod number;
 mod order;
@@ -44,6 +45,7 @@ pub fn register(registry: &mut flowstone_runtime::Registry) {
     complex::register(registry);
     cross::register(registry);
     histogram::register(registry);
+    isotonic::register(registry);
     order::register(registry);
     quantize::register(registry);
     reduction::register(registry);

@@ -27,6 +27,13 @@ impl<T: Element + Copy, U: Element> Map<T, U> {
 
 impl<T: Element + Copy, U: Element> Kernel for Map<T, U> {
     fn compute(&self, ctx: &mut Context<'_>) -> Result<()> {
+        let x = ctx.input(0);
+        if x.rank() == 0 && (x.dtype(), self.result_type) == (T::DTYPE, U::DTYPE) {
+            let mut out = [U::default()];
+            (self.run)(Some(x.as_slice()?), &mut out);
+            let [out] = out;
+            return ctx.set_output(0, Tensor::scalar(out));
+        }
         let owned = match ctx.input(0).dtype() {
             dtype if dtype != T::DTYPE => Some(cast(ctx.input(0), T::DTYPE)?),
             _ if self.forwards => ctx.forward_input(0),
@@ -37,7 +44,9 @@ impl<T: Element + Copy, U: Element> Kernel for Map<T, U> {
                 pool::for_each_chunk(x.as_mut_slice()?, self.cost, &|_, out| (self.run)(None, out));
                 x
             }
-            x => map_runs(x.as_ref().unwrap_or(ctx.input(0)), self.cost, &|x, out| (self.run)(Some(x), out))?,
+            x => map_runs(x.as_ref().unwrap_or(ctx.input(0)), self.cost, &|x, out| {
+                (self.run)(Some(x), out)
+            })?,
         };
         ctx.set_output(0, narrow(out, self.result_type)?)
     }
@@ -45,12 +54,17 @@ impl<T: Element + Copy, U: Element> Kernel for Map<T, U> {
 
 /// The kernel of a vectorised f32 function.
 pub(crate) fn vectorised(op: &Operation, function: Unary) -> Built {
-    let run = move |x: Option<&[f32]>, out: &mut [f32]| unary(function, x.map_or(Operand::InPlace, Operand::Values), out);
+    let run = move |x: Option<&[f32]>, out: &mut [f32]| {
+        unary(function, x.map_or(Operand::InPlace, Operand::Values), out)
+    };
     Map::boxed(op, function.cost(), true, Box::new(run))
 }
 
 /// The kernel of a cheap function whose result has the type of its argument.
-pub(crate) fn map<T: Element + Copy>(op: &Operation, f: impl Fn(T) -> T + Send + Sync + 'static) -> Built {
+pub(crate) fn map<T: Element + Copy>(
+    op: &Operation,
+    f: impl Fn(T) -> T + Send + Sync + 'static,
+) -> Built {
     let run = move |x: Option<&[T]>, out: &mut [T]| match x {
         Some(x) => out.iter_mut().zip(x).for_each(|(out, &x)| *out = f(x)),
         None => out.iter_mut().for_each(|out| *out = f(*out)),
@@ -59,7 +73,10 @@ pub(crate) fn map<T: Element + Copy>(op: &Operation, f: impl Fn(T) -> T + Send +
 }
 
 /// The kernel of a cheap function whose result has another type.
-pub(crate) fn map_to<T: Element + Copy, U: Element>(op: &Operation, f: impl Fn(T) -> U + Send + Sync + 'static) -> Built {
+pub(crate) fn map_to<T: Element + Copy, U: Element>(
+    op: &Operation,
+    f: impl Fn(T) -> U + Send + Sync + 'static,
+) -> Built {
     let run = move |x: Option<&[T]>, out: &mut [U]| {
         out.iter_mut().zip(x.unwrap_or_default()).for_each(|(out, &x)| *out = f(x));
     };
@@ -76,12 +93,27 @@ pub(crate) fn costly<T: Element + Copy>(op: &Operation, f: fn(T) -> T) -> Built 
 
 /// `f` of each element.
 #[inline]
-pub(crate) fn map_tensor<T: Element + Copy, U: Element>(x: &Tensor, f: impl Fn(T) -> U + Sync) -> Result<Tensor> {
-    map_runs(x, 2, &|x: &[T], out: &mut [U]| out.iter_mut().zip(x).for_each(|(out, &x)| *out = f(x)))
+pub(crate) fn map_tensor<T: Element + Copy, U: Element>(
+    x: &Tensor,
+    f: impl Fn(T) -> U + Sync,
+) -> Result<Tensor> {
+    if x.rank() == 0 {
+        return Ok(Tensor::scalar(f(*x.item()?)));
+    }
+    map_runs(x, 2, &|x: &[T], out: &mut [U]| {
+        out.iter_mut().zip(x).for_each(|(out, &x)| *out = f(x))
+    })
 }
 
-fn map_runs<T: Element, U: Element>(x: &Tensor, cost: usize, run: &(dyn Fn(&[T], &mut [U]) + Sync)) -> Result<Tensor> {
+/// `run` of matching runs of `x` and of the result, in parallel if elements of `cost` units repay it.
+pub(crate) fn map_runs<T: Element, U: Element>(
+    x: &Tensor,
+    cost: usize,
+    run: &(dyn Fn(&[T], &mut [U]) + Sync),
+) -> Result<Tensor> {
     let (values, mut out) = (x.as_slice()?, Tensor::scratch(U::DTYPE, x.shape())?);
-    pool::for_each_chunk(out.as_mut_slice()?, cost, &|start, out| run(&values[start..][..out.len()], out));
+    pool::for_each_chunk(out.as_mut_slice()?, cost, &|start, out| {
+        run(&values[start..][..out.len()], out)
+    });
     Ok(out)
 }

@@ -16,6 +16,7 @@ pub(crate) fn register(registry: &mut Registry) {
             })
         });
     }
+    pure(registry, "ApproxTopK", DTypes::FLOAT, shapes::unknown, approximate_top_k);
     for name in ["InTopK", "InTopKV2"] {
         pure(registry, name, DTypes::INDEX, shapes::vector, |op| {
             let k = op.attrs().optional("k")?;
@@ -36,7 +37,9 @@ pub(crate) fn register(registry: &mut Registry) {
     for name in ["LowerBound", "UpperBound"] {
         pure(registry, name, DTypes::REAL, shapes::same_as_second, |op| {
             let (is_upper, dtype) = (op.op() == "UpperBound", op.attr("out_type")?);
-            kernel(move |ctx| narrow(bounds(&*widen(ctx.input(0))?, &*widen(ctx.input(1))?, is_upper)?, dtype))
+            kernel(move |ctx| {
+                narrow(bounds(&*widen(ctx.input(0))?, &*widen(ctx.input(1))?, is_upper)?, dtype)
+            })
         });
     }
 }
@@ -96,7 +99,8 @@ fn rank_rows(x: &Tensor, k: usize, kept: usize) -> Result<Tensor> {
 /// The values at `positions` along the last axis of a widened tensor.
 fn take_along_rows(x: &Tensor, positions: &Tensor) -> Result<Tensor> {
     let (len, kept) = (x.shape()[x.rank() - 1], positions.shape()[x.rank() - 1]);
-    let (mut out, positions) = (Tensor::scratch(x.dtype(), positions.shape())?, positions.as_slice::<i64>()?);
+    let (mut out, positions) =
+        (Tensor::scratch(x.dtype(), positions.shape())?, positions.as_slice::<i64>()?);
     dispatch!(x.dtype().cell(), [u32, u64], T => {
         let cells = x.cells::<T>()?;
         for (at, (out, &position)) in out.cells_mut::<T>()?.iter_mut().zip(positions).enumerate() {
@@ -107,7 +111,10 @@ fn take_along_rows(x: &Tensor, positions: &Tensor) -> Result<Tensor> {
 }
 
 fn row_len(x: &Tensor) -> Result<usize> {
-    x.shape().last().copied().ok_or_else(|| error!(InvalidArgument, "input must be >= 1-D, got shape []"))
+    x.shape()
+        .last()
+        .copied()
+        .ok_or_else(|| error!(InvalidArgument, "input must be >= 1-D, got shape []"))
 }
 
 fn top_k(x: &Tensor, k: usize) -> Result<[Tensor; 2]> {
@@ -115,6 +122,30 @@ fn top_k(x: &Tensor, k: usize) -> Result<[Tensor; 2]> {
     ensure!(len >= k, "input must have at least k columns. Had {len}, needed {k}");
     let positions = rank_rows(x, k, k)?;
     Ok([take_along_rows(x, &positions)?, positions])
+}
+
+/// The exact answer meets any recall target.
+fn approximate_top_k(op: &Operation) -> Built {
+    let (k, axis, is_max): (usize, i64, bool) =
+        (op.attr("k")?, op.attr("reduction_dimension")?, op.attr("is_max_k")?);
+    kernel_of_many(move |ctx| {
+        let x = ctx.input(0);
+        let axis = resolve_axis(axis, x.rank())?;
+        let signed = |x: Tensor| if is_max { Ok(x) } else { map_tensor(&x, |x: f32| -x) };
+        let [values, indices] = top_k(&swap_with_last(&signed(cast(x, DType::F32)?)?, axis)?, k)?;
+        let values = narrow(swap_with_last(&signed(values)?, axis)?, x.dtype())?;
+        Ok([values, swap_with_last(&narrow(indices, DType::I32)?, axis)?])
+    })
+}
+
+/// Exchanges an axis of a tensor of four-byte elements with the last.
+fn swap_with_last(x: &Tensor, axis: usize) -> Result<Tensor> {
+    let mut order: Vec<usize> = (0..x.rank()).collect();
+    order.swap(axis, x.rank() - 1);
+    let mut out =
+        Tensor::scratch(x.dtype(), order.iter().map(|&axis| x.shape()[axis]).collect::<Shape>())?;
+    flowstone_math::transpose::transpose::<u32>(x.cells()?, x.shape(), &order, out.cells_mut()?);
+    Ok(out)
 }
 
 fn nth_element(x: &Tensor, n: usize, reverse: bool) -> Result<Tensor> {
@@ -126,17 +157,29 @@ fn nth_element(x: &Tensor, n: usize, reverse: bool) -> Result<Tensor> {
 
 fn in_top_k(predictions: &Tensor, targets: &Tensor, k: i64) -> Result<Tensor> {
     let &[rows, classes] = &predictions.shape()[..] else {
-        bail!(InvalidArgument, "predictions must be 2-dimensional, but have shape {}", predictions.shape());
+        bail!(
+            InvalidArgument,
+            "predictions must be 2-dimensional, but have shape {}",
+            predictions.shape()
+        );
     };
-    ensure!(*targets.shape() == [rows], "targets must have shape [{rows}], but have shape {}", targets.shape());
+    ensure!(
+        *targets.shape() == [rows],
+        "targets must have shape [{rows}], but have shape {}",
+        targets.shape()
+    );
     let predictions = predictions.as_slice::<f32>()?;
     let is_hit = |(row, target): (usize, i64)| {
         let row = &predictions[row * classes..][..classes];
         row.get(target as usize).is_some_and(|own| {
-            row.iter().all(|x| x.is_finite()) && (row.iter().filter(|&x| x > own).count() as i64) < k
+            row.iter().all(|x| x.is_finite())
+                && (row.iter().filter(|&x| x > own).count() as i64) < k
         })
     };
-    Tensor::from_slice([rows], &targets.to_i64s()?.into_iter().enumerate().map(is_hit).collect::<Vec<_>>())
+    Tensor::from_slice(
+        [rows],
+        &targets.to_i64s()?.into_iter().enumerate().map(is_hit).collect::<Vec<_>>(),
+    )
 }
 
 fn bucketize(op: &Operation) -> Built {
@@ -154,9 +197,17 @@ fn bucketize(op: &Operation) -> Built {
 
 fn bounds(sorted: &Tensor, values: &Tensor, is_upper: bool) -> Result<Tensor> {
     let (&[rows, len], &[value_rows, count]) = (&sorted.shape()[..], &values.shape()[..]) else {
-        bail!(InvalidArgument, "sorted_inputs and values must be matrices, not {} and {}", sorted.shape(), values.shape());
+        bail!(
+            InvalidArgument,
+            "sorted_inputs and values must be matrices, not {} and {}",
+            sorted.shape(),
+            values.shape()
+        );
     };
-    ensure!(rows == value_rows, "Leading dim_size of both tensors must match: {rows} vs. {value_rows}");
+    ensure!(
+        rows == value_rows,
+        "Leading dim_size of both tensors must match: {rows} vs. {value_rows}"
+    );
     let mut out = Tensor::scratch(DType::I64, values.shape())?;
     with_wide!(sorted.dtype(), real, T => {
         let (sorted, values) = (sorted.as_slice::<T>()?, values.as_slice::<T>()?);
@@ -166,4 +217,24 @@ fn bounds(sorted: &Tensor, values: &Tensor, is_upper: bool) -> Result<Tensor> {
         }
     });
     Ok(out)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            TopKV2 | float32 [[1, 3, 3], [2, 0, 1]] | int32 2 => float32 [[3, 3], [2, 1]] | int32 [[1, 2], [0, 2]]
+            TopKV2 | uint8 [1, 2] | int32 0 => uint8 [] | int32 []
+            TopKV2 | int32 [1, 2] | int32 3 => INVALID_ARGUMENT
+            ApproxTopK k=1 is_max_k=false reduction_dimension=0 | float32 [[1, 4], [2, 3]] => float32 [[1, 3]] | int32 [[0, 1]]
+            InTopKV2 | float32 [[1, 2, 2], [3, 2, 1]] | int32 [2, 1] | int32 1 => bool [true, false]
+            NthElement reverse=true | int64 [[5, 1, 3]] | int32 0 => int64 [5]
+            Bucketize boundaries=[0.0,2.0] | int32 [-1, 0, 2] => int32 [0, 1, 2]
+            LowerBound | int32 [[1, 2, 2]] | int32 [[2, 3]] => int32 [[1, 3]]
+            UpperBound out_type=int64 | float32 [[1, 2, 2]] | float32 [[2, 0]] => int64 [[3, 0]]
+            ",
+        );
+    }
 }

@@ -16,7 +16,13 @@ pub(crate) const INEXACT: DTypes = DTypes::FLOAT.union(DTypes::COMPLEX);
 pub(crate) type Built = Result<Box<dyn Kernel>>;
 
 /// Registers a pure op whose attribute `T` must be among `types`.
-pub(crate) fn pure(registry: &mut Registry, name: &str, types: DTypes, shape: ShapeRule, build: fn(&Operation) -> Built) {
+pub(crate) fn pure(
+    registry: &mut Registry,
+    name: &str,
+    types: DTypes,
+    shape: ShapeRule,
+    build: fn(&Operation) -> Built,
+) {
     constrained(registry, name, [("T", types)], shape, build);
 }
 
@@ -28,7 +34,11 @@ pub(crate) fn constrained<const N: usize>(
     shape: ShapeRule,
     build: fn(&Operation) -> Built,
 ) {
-    registry.op(name).effects(Effects::Pure).shape(shape).kernel(Cpu, constraints, move |node| build(node));
+    registry
+        .op(name)
+        .effects(Effects::Pure)
+        .shape(shape)
+        .kernel(Cpu, constraints, move |node| build(node));
 }
 
 /// Tells the compiler which operation on single elements each op is, for `types` and bool.
@@ -41,21 +51,31 @@ pub(crate) fn lower_elements(registry: &mut Registry, types: DTypes, ops: &[(&st
 /// Tells the compiler which vector operation each op is on f32.
 pub(crate) fn lower_vectors(registry: &mut Registry, ops: &[(&str, VectorOp)]) {
     for &(name, op) in ops {
-        let types = if matches!(op, VectorOp::Reduce(_)) { DTypes::INDEX | DType::F32 } else { DType::F32.into() };
+        let types = if matches!(op, VectorOp::Reduce(_)) {
+            DTypes::INDEX | DType::F32
+        } else {
+            DType::F32.into()
+        };
         registry.op(name).lowering(Lowering::Vector(op), types);
     }
 }
 
 /// The kernel of an op with one output.
-pub(crate) fn kernel(compute: impl Fn(&mut Context<'_>) -> Result<Tensor> + Send + Sync + 'static) -> Built {
-    Ok(Box::new(move |ctx: &mut Context<'_>| compute(ctx).and_then(|output| ctx.set_output(0, output))))
+pub(crate) fn kernel(
+    compute: impl Fn(&mut Context<'_>) -> Result<Tensor> + Send + Sync + 'static,
+) -> Built {
+    Ok(Box::new(move |ctx: &mut Context<'_>| {
+        compute(ctx).and_then(|output| ctx.set_output(0, output))
+    }))
 }
 
 /// The kernel of an op with several outputs.
 pub(crate) fn kernel_of_many<const N: usize>(
     compute: impl Fn(&mut Context<'_>) -> Result<[Tensor; N]> + Send + Sync + 'static,
 ) -> Built {
-    Ok(Box::new(move |ctx: &mut Context<'_>| compute(ctx).and_then(|outputs| ctx.set_outputs(outputs))))
+    Ok(Box::new(move |ctx: &mut Context<'_>| {
+        compute(ctx).and_then(|outputs| ctx.set_outputs(outputs))
+    }))
 }
 
 /// Fails unless two inputs have one shape.

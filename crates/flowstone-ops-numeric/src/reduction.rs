@@ -37,14 +37,26 @@ pub(crate) fn register(registry: &mut Registry) {
     }
     constrained(registry, "All", [], shapes::reduction, |op| reduction(op, Reducer::All));
     constrained(registry, "Any", [], shapes::reduction, |op| reduction(op, Reducer::Any));
-    pure(registry, "L2Loss", DTypes::FLOAT, shapes::scalar, |_| kernel(|ctx| widened(ctx.input(0), &l2_loss)));
+    pure(registry, "L2Loss", DTypes::FLOAT, shapes::scalar, |_| {
+        kernel(|ctx| widened(ctx.input(0), &l2_loss))
+    });
     for name in ["ArgMax", "ArgMin"] {
         pure(registry, name, DTypes::REAL | DType::Bool, shapes::arg_extreme, |op| {
             let (is_max, dtype) = (op.op() == "ArgMax", op.attr("output_type")?);
-            kernel(move |ctx| narrow(arg_extreme(ctx.input(0), integer_input(ctx, 1)?, is_max)?, dtype))
+            kernel(move |ctx| {
+                narrow(arg_extreme(ctx.input(0), integer_input(ctx, 1)?, is_max)?, dtype)
+            })
         });
     }
-    lower_vectors(registry, &[("Sum", VectorOp::Reduce(Reduction::Sum)), ("Mean", VectorOp::Reduce(Reduction::Mean)), ("Max", VectorOp::Reduce(Reduction::Max)), ("Min", VectorOp::Reduce(Reduction::Min))]);
+    lower_vectors(
+        registry,
+        &[
+            ("Sum", VectorOp::Reduce(Reduction::Sum)),
+            ("Mean", VectorOp::Reduce(Reduction::Mean)),
+            ("Max", VectorOp::Reduce(Reduction::Max)),
+            ("Min", VectorOp::Reduce(Reduction::Min)),
+        ],
+    );
 }
 
 fn reduction(op: &Operation, reducer: Reducer) -> Built {
@@ -59,16 +71,27 @@ fn reduction(op: &Operation, reducer: Reducer) -> Built {
 pub(crate) fn reduced_axes(rank: usize, axes: &Tensor) -> Result<SmallVec<[bool; 8]>> {
     let mut reduced: SmallVec<[bool; 8]> = smallvec![false; rank];
     for axis in axes.to_i64s()? {
-        let index = resolve_axis(axis, rank).map_err(|error| error.context("Invalid reduction dimension"))?;
-        ensure!(!reduced[index], "Invalid reduction arguments: Axes contains duplicate dimension: {index}");
+        let index = resolve_axis(axis, rank)
+            .map_err(|error| error.context("Invalid reduction dimension"))?;
+        ensure!(
+            !reduced[index],
+            "Invalid reduction arguments: Axes contains duplicate dimension: {index}"
+        );
         reduced[index] = true;
     }
     Ok(reduced)
 }
 
-pub(crate) fn reduce(reducer: Reducer, x: &Tensor, reduced: &[bool], keep_dims: bool) -> Result<Tensor> {
+pub(crate) fn reduce(
+    reducer: Reducer,
+    x: &Tensor,
+    reduced: &[bool],
+    keep_dims: bool,
+) -> Result<Tensor> {
     let sizes = x.shape().iter().zip(reduced);
-    let shape: Shape = sizes.filter_map(|(&size, &gone)| if gone { keep_dims.then_some(1) } else { Some(size) }).collect();
+    let shape: Shape = sizes
+        .filter_map(|(&size, &gone)| if gone { keep_dims.then_some(1) } else { Some(size) })
+        .collect();
     if reducer != Reducer::Norm && !x.is_empty() && shape.elements()? == x.len() {
         return x.clone().reshape(shape);
     }
@@ -84,9 +107,16 @@ pub(crate) fn reduce(reducer: Reducer, x: &Tensor, reduced: &[bool], keep_dims: 
 }
 
 /// Reduces a widened tensor whose own type was `dtype`.
-fn reduce_wide(reducer: Reducer, x: &Tensor, dtype: DType, reduced: &[bool], shape: Shape) -> Result<Tensor> {
+fn reduce_wide(
+    reducer: Reducer,
+    x: &Tensor,
+    dtype: DType,
+    reduced: &[bool],
+    shape: Shape,
+) -> Result<Tensor> {
     let (mut out, dims, wide) = (Tensor::scratch(x.dtype(), shape)?, x.shape(), x.dtype());
-    let (lowest, highest) = if dtype.is_integer() { finite_range(dtype) } else { (f64::NEG_INFINITY, f64::INFINITY) };
+    let (lowest, highest) =
+        if dtype.is_integer() { finite_range(dtype) } else { (f64::NEG_INFINITY, f64::INFINITY) };
     macro_rules! fold {
         ($identity:expr, $combine:expr) => {
             fold($identity, $combine, x.as_slice()?, dims, reduced, out.as_mut_slice()?)
@@ -104,8 +134,12 @@ fn reduce_wide(reducer: Reducer, x: &Tensor, dtype: DType, reduced: &[bool], sha
         (Reducer::All, _) => fold!(true, |a: bool, b| a & b),
         (Reducer::Any, _) => fold!(false, |a: bool, b| a | b),
         (Reducer::Prod, _) => with_wide!(wide, number, T => fold!(T::ONE, T::times)),
-        (Reducer::Max, _) => dispatch!(wide, [f64, i32, i64, u64], T => fold!(T::from_f64(lowest), T::larger)),
-        (Reducer::Min, _) => dispatch!(wide, [f64, i32, i64, u64], T => fold!(T::from_f64(highest), T::smaller)),
+        (Reducer::Max, _) => {
+            dispatch!(wide, [f64, i32, i64, u64], T => fold!(T::from_f64(lowest), T::larger))
+        }
+        (Reducer::Min, _) => {
+            dispatch!(wide, [f64, i32, i64, u64], T => fold!(T::from_f64(highest), T::smaller))
+        }
         _ => dispatch!(wide, [f64, i32, i64, u64, Complex64], T => {
             fold!(T::ZERO, T::plus);
             if reducer == Reducer::Mean {
@@ -157,4 +191,33 @@ fn first_extreme<T: Real>(values: impl Iterator<Item = T>, is_max: bool) -> usiz
         }
     }
     best.0
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            Sum keep_dims=true | int8 [[100, 100]] | int32 1 => int8 [[-56]]
+            Sum | float32 [[1, 2], [3, 4]] | int32 [] => float32 [[1, 2], [3, 4]]
+            Sum | float32 [[1, 2], [3, 4]] | int64 [0, -1] => float32 10
+            Sum | float32 [1, 2] | int32 1 => INVALID_ARGUMENT
+            Sum | float32 [[1, 2]] | int32 [1, -1] => INVALID_ARGUMENT
+            Mean | int8 [100, 100, 101] | int32 0 => int8 100
+            Mean | float32 [] | int32 0 => float32 NaN
+            Prod | complex64 [1+1i, 2-1i] | int32 0 => complex64 3+1i
+            Max | float32 [[1, NaN], [2, 3]] | int32 0 => float32 [2, NaN]
+            Max | int16 [] | int32 0 => int16 -32768
+            Min | float64 [] | int32 0 => float64 inf
+            All | bool [[true, false], [true, true]] | int32 1 => bool [false, true]
+            Any | bool [] | int32 0 => bool false
+            EuclideanNorm | float32 [3, -4] | int32 0 => float32 5
+            L2Loss | float32 [[1, 2], [3, 4]] => float32 15
+            ArgMax | float32 [[1, 3, 3], [5, 0, 1]] | int32 -1 => int64 [1, 0]
+            ArgMin output_type=int32 | int64 [[1, 3], [0, 3]] | int32 0 => int32 [1, 0]
+            ArgMax | float32 [] | int32 0 => INVALID_ARGUMENT
+            ",
+        );
+    }
 }

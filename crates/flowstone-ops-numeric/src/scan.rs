@@ -3,7 +3,11 @@
 use crate::prelude::*;
 
 pub(crate) fn register(registry: &mut Registry) {
-    for (name, types) in [("Cumsum", DTypes::NUMBER), ("Cumprod", DTypes::NUMBER), ("CumulativeLogsumexp", DTypes::FLOAT)] {
+    for (name, types) in [
+        ("Cumsum", DTypes::NUMBER),
+        ("Cumprod", DTypes::NUMBER),
+        ("CumulativeLogsumexp", DTypes::FLOAT),
+    ] {
         pure(registry, name, types, shapes::same, build);
     }
 }
@@ -17,10 +21,15 @@ struct Scan {
 type Function = fn(Scan, &Tensor, usize) -> Result<Tensor>;
 
 fn build(op: &Operation) -> Built {
-    let (scan, dtype) = (Scan { exclusive: op.attr("exclusive")?, reverse: op.attr("reverse")? }, op.attr("T")?);
+    let (scan, dtype) =
+        (Scan { exclusive: op.attr("exclusive")?, reverse: op.attr("reverse")? }, op.attr("T")?);
     let function: Function = match op.op() {
-        "Cumsum" => with_wide!(dtype, number, T => |scan, x, axis| scan.run(x, axis, T::ZERO, T::plus)),
-        "Cumprod" => with_wide!(dtype, number, T => |scan, x, axis| scan.run(x, axis, T::ONE, T::times)),
+        "Cumsum" => {
+            with_wide!(dtype, number, T => |scan, x, axis| scan.run(x, axis, T::ZERO, T::plus))
+        }
+        "Cumprod" => {
+            with_wide!(dtype, number, T => |scan, x, axis| scan.run(x, axis, T::ONE, T::times))
+        }
         _ => |scan, x, axis| scan.run(&cast(x, DType::F64)?, axis, f64::NEG_INFINITY, log_add_exp),
     };
     kernel(move |ctx| {
@@ -36,7 +45,13 @@ fn log_add_exp(x: f64, y: f64) -> f64 {
 }
 
 impl Scan {
-    fn run<T: Number>(self, x: &Tensor, axis: usize, identity: T, combine: impl Fn(T, T) -> T + Sync) -> Result<Tensor> {
+    fn run<T: Number>(
+        self,
+        x: &Tensor,
+        axis: usize,
+        identity: T,
+        combine: impl Fn(T, T) -> T + Sync,
+    ) -> Result<Tensor> {
         let (values, mut out) = (x.as_slice::<T>()?, Tensor::scratch(T::DTYPE, x.shape())?);
         let (len, inner) = (x.shape()[axis], x.shape()[axis + 1..].iter().product::<usize>());
         let block = len * inner;
@@ -49,10 +64,28 @@ impl Scan {
                 for step in 1..len {
                     let (before, here) = (start(step - 1), start(step));
                     let term = if self.exclusive { before } else { here };
-                    (0..inner).for_each(|i| out[here + i] = combine(out[before + i], values[term + i]));
+                    (0..inner)
+                        .for_each(|i| out[here + i] = combine(out[before + i], values[term + i]));
                 }
             }
         });
         Ok(out)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            Cumsum | float32 [[1, 2], [3, 4]] | int32 0 => float32 [[1, 2], [4, 6]]
+            Cumsum exclusive=true reverse=true | int32 [1, 2, 3] | int64 -1 => int32 [5, 3, 0]
+            Cumprod exclusive=true | float64 [2, 3, 4] | int32 0 => float64 [1, 2, 6]
+            CumulativeLogsumexp | float32 [-inf, 0, 1000] | int32 0 => float32 [-inf, 0, 1000]
+            Cumsum | float32 [] | int32 0 => float32 []
+            Cumsum | float32 [1] | int32 1 => INVALID_ARGUMENT
+            ",
+        );
     }
 }

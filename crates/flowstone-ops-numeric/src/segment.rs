@@ -8,16 +8,32 @@ use crate::reduction::Reducer;
 pub(crate) type Route = (usize, usize);
 
 pub(crate) fn register(registry: &mut Registry) {
-    for (suffix, types) in [("Sum", DTypes::NUMBER), ("Prod", DTypes::NUMBER), ("Max", DTypes::REAL), ("Min", DTypes::REAL)] {
+    for (suffix, types) in [
+        ("Sum", DTypes::NUMBER),
+        ("Prod", DTypes::NUMBER),
+        ("Max", DTypes::REAL),
+        ("Min", DTypes::REAL),
+    ] {
         pure(registry, &format!("Segment{suffix}"), types, shapes::segments, sorted);
         pure(registry, &format!("Segment{suffix}V2"), types, shapes::unsorted_segments, unsorted);
-        pure(registry, &format!("UnsortedSegment{suffix}"), types, shapes::unsorted_segments, unsorted);
+        pure(
+            registry,
+            &format!("UnsortedSegment{suffix}"),
+            types,
+            shapes::unsorted_segments,
+            unsorted,
+        );
     }
     pure(registry, "SegmentMean", DTypes::NUMBER, shapes::segments, sorted);
 }
 
 fn reducer(op: &Operation) -> Reducer {
-    match op.op().trim_start_matches("Unsorted").trim_start_matches("Segment").trim_end_matches("V2") {
+    match op
+        .op()
+        .trim_start_matches("Unsorted")
+        .trim_start_matches("Segment")
+        .trim_end_matches("V2")
+    {
         "Sum" => Reducer::Sum,
         "Prod" => Reducer::Prod,
         "Max" => Reducer::Max,
@@ -80,7 +96,10 @@ fn unsorted(op: &Operation) -> Built {
         let mut routes = Vec::with_capacity(ids.len());
         // Rows with negative ids are dropped.
         for (row, id) in ids.to_i64s()?.into_iter().enumerate().filter(|&(_, id)| id >= 0) {
-            ensure!((id as usize) < count, "segment_ids[{row}] = {id} is out of range [0, {count})");
+            ensure!(
+                (id as usize) < count,
+                "segment_ids[{row}] = {id} is out of range [0, {count})"
+            );
             routes.push((row, id as usize));
         }
         widened(data, &|data| combine_rows(reducer, data, &routes, &shape, Start::Value(start)))
@@ -92,11 +111,19 @@ fn unsorted(op: &Operation) -> Built {
 pub(crate) enum Start {
     Value(f64),
     /// The first row that goes to it, or `empty` if none does. Routes must be sorted by result row.
-    FirstRow { empty: f64 },
+    FirstRow {
+        empty: f64,
+    },
 }
 
 /// Combines rows of widened `data` into a tensor of `shape`. A mean is left as a sum.
-pub(crate) fn combine_rows(reducer: Reducer, data: &Tensor, routes: &[Route], shape: &Shape, start: Start) -> Result<Tensor> {
+pub(crate) fn combine_rows(
+    reducer: Reducer,
+    data: &Tensor,
+    routes: &[Route],
+    shape: &Shape,
+    start: Start,
+) -> Result<Tensor> {
     macro_rules! run {
         ($kind:ident, $combine:ident) => {
             with_wide!(data.dtype(), $kind, T => route_rows(data, routes, shape, start, |totals: &mut [T], row| {
@@ -130,9 +157,12 @@ fn route_rows<T: Number>(
     pool::for_each_rows(out.as_mut_slice()?, width, cost, &|first, out| {
         let (own, mut previous) = (first..first + out.len() / width, None);
         for &(from, to) in routes.iter().filter(|route| own.contains(&route.1)) {
-            let (totals, row) = (&mut out[(to - first) * width..][..width], &values[from * width..][..width]);
+            let (totals, row) =
+                (&mut out[(to - first) * width..][..width], &values[from * width..][..width]);
             match start {
-                Start::FirstRow { .. } if previous.replace(to) != Some(to) => totals.copy_from_slice(row),
+                Start::FirstRow { .. } if previous.replace(to) != Some(to) => {
+                    totals.copy_from_slice(row)
+                }
                 _ => combine(totals, row),
             }
         }
@@ -152,4 +182,23 @@ pub(crate) fn divide_runs(x: &mut Tensor, routes: &[Route], divisor: fn(f64) -> 
         }
     });
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            SegmentSum | int32 [[1], [2], [4]] | int32 [0, 0, 2] => int32 [[3], [0], [4]]
+            SegmentMean | float32 [1, 2, 4] | int64 [1, 1, 1] => float32 [0, 2.33333]
+            SegmentMax | float32 [-1, -2] | int32 [1, 1] => float32 [0, -1]
+            SegmentSum | float32 [1, 2] | int32 [1, 0] => INVALID_ARGUMENT
+            UnsortedSegmentSum | float32 [1, 2, 4] | int32 [1, -1, 1] | int32 2 => float32 [0, 5]
+            UnsortedSegmentMax | int8 [1, 2] | int32 [1, 1] | int32 2 => int8 [-128, 2]
+            UnsortedSegmentProd | float64 [[2, 3]] | int32 [[0, 0]] | int32 2 => float64 [6, 1]
+            UnsortedSegmentMin | float32 [1] | int32 [2] | int32 2 => INVALID_ARGUMENT
+            ",
+        );
+    }
 }

@@ -1,5 +1,7 @@
 //! Ops that choose among their inputs' values: `Select`, `SelectV2` and `ClipByValue`.
 
+use std::hint::select_unpredictable;
+
 use flowstone_math::broadcast::Walk;
 
 use crate::arithmetic::function;
@@ -10,7 +12,12 @@ pub(crate) fn register(registry: &mut Registry) {
     pure(registry, "Select", DTypes::ALL, shapes::select, |_| kernel(select));
     pure(registry, "SelectV2", DTypes::ALL, shapes::broadcast, |_| kernel(select_v2));
     pure(registry, "ClipByValue", DTypes::NUMBER, shapes::same, clip);
-    lower_elements(registry, DTypes::REAL, &[("Select", ElementOp::Select), ("SelectV2", ElementOp::Select)]);
+    lower_elements(
+        registry,
+        DTypes::REAL,
+        &[("Select", ElementOp::Select), ("SelectV2", ElementOp::Select)],
+    );
+    lower_vectors(registry, &[("ClipByValue", VectorOp::Clip)]);
 }
 
 /// The condition is a scalar, picks rows, or has the shape of both branches.
@@ -30,7 +37,8 @@ fn select(ctx: &mut Context<'_>) -> Result<Tensor> {
         yes.shape()[0],
         condition.len()
     );
-    let column: Shape = (0..yes.rank()).map(|axis| if axis == 0 { condition.len() } else { 1 }).collect();
+    let column: Shape =
+        (0..yes.rank()).map(|axis| if axis == 0 { condition.len() } else { 1 }).collect();
     choose(condition, &column, yes, no, yes.shape())
 }
 
@@ -43,7 +51,13 @@ fn select_v2(ctx: &mut Context<'_>) -> Result<Tensor> {
     choose(condition, condition.shape(), yes, no, &shape)
 }
 
-fn choose(condition: &Tensor, condition_dims: &[usize], yes: &Tensor, no: &Tensor, shape: &Shape) -> Result<Tensor> {
+fn choose(
+    condition: &Tensor,
+    condition_dims: &[usize],
+    yes: &Tensor,
+    no: &Tensor,
+    shape: &Shape,
+) -> Result<Tensor> {
     let mut out = Tensor::scratch(yes.dtype(), shape)?;
     let walk = Walk::broadcast(shape, [condition_dims, yes.shape(), no.shape()]);
     dispatch!(yes.dtype(), cell, T => {
@@ -52,19 +66,48 @@ fn choose(condition: &Tensor, condition_dims: &[usize], yes: &Tensor, no: &Tenso
     Ok(out)
 }
 
-fn choose_cells<T: Element>(walk: &Walk<3>, condition: &[bool], yes: &[T], no: &[T], out: &mut [T]) {
+fn choose_cells<T: Element>(
+    walk: &Walk<3>,
+    condition: &[bool],
+    yes: &[T],
+    no: &[T],
+    out: &mut [T],
+) {
     let steps = walk.steps().map(|step| step as usize);
     pool::for_each_chunk(out, 4, &|start, out| {
         for row in walk.rows(start..start + out.len()) {
             let [at, yes_at, no_at] = row.offsets.map(|offset| offset as usize);
             let (condition, yes, no) = (&condition[at..], &yes[yes_at..], &no[no_at..]);
-            for (i, out) in out[row.start - start..][..row.len].iter_mut().enumerate() {
-                // Masks are often random, so a branch would be mispredicted.
-                let (yes, no) = (&yes[i * steps[1]], &no[i * steps[2]]);
-                out.clone_from(std::hint::select_unpredictable(condition[i * steps[0]], yes, no));
+            let out = &mut out[row.start - start..][..row.len];
+            let (yes_each, no_each) = ((0..row.len).map(|_| &yes[0]), (0..row.len).map(|_| &no[0]));
+            // Loops whose steps are known vectorise, which the common widths are worth.
+            match steps {
+                [1, 1, 1] if size_of::<T>() <= 8 => blend(condition, yes.iter(), no.iter(), out),
+                [1, 1, 0] if size_of::<T>() <= 8 => blend(condition, yes.iter(), no_each, out),
+                [1, 0, 1] if size_of::<T>() <= 8 => blend(condition, yes_each, no.iter(), out),
+                [0, 1, 1] => out.clone_from_slice(&if condition[0] { yes } else { no }[..row.len]),
+                _ => {
+                    for (i, out) in out.iter_mut().enumerate() {
+                        let (yes, no) = (&yes[i * steps[1]], &no[i * steps[2]]);
+                        out.clone_from(select_unpredictable(condition[i * steps[0]], yes, no));
+                    }
+                }
             }
         }
     });
+}
+
+/// Masks are often random, so a branch would be mispredicted.
+#[inline]
+fn blend<'a, T: Element>(
+    condition: &[bool],
+    yes: impl Iterator<Item = &'a T>,
+    no: impl Iterator<Item = &'a T>,
+    out: &mut [T],
+) {
+    for ((out, &condition), (yes, no)) in out.iter_mut().zip(condition).zip(yes.zip(no)) {
+        *out = select_unpredictable(condition, yes.clone(), no.clone());
+    }
 }
 
 fn clip(op: &Operation) -> Built {
@@ -90,4 +133,23 @@ fn clip(op: &Operation) -> Built {
         );
         at_least.apply(at_most.apply(x, high)?, low)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            Select | bool [true, false] | int32 [[1, 2], [3, 4]] | int32 [[5, 6], [7, 8]] => int32 [[1, 2], [7, 8]]
+            Select | bool false | string [a] | string [b] => string [b]
+            Select | bool [true] | float32 [1, 2] | float32 [3, 4] => INVALID_ARGUMENT
+            SelectV2 | bool [true, false] | int64 [[1], [2]] | int64 0 => int64 [[1, 0], [2, 0]]
+            SelectV2 | bool [[true], [false]] | float32 1 | float32 [2, 3] => float32 [[1, 1], [2, 3]]
+            SelectV2 | bool [true, false] | float32 [1, 2, 3] | float32 0 => INVALID_ARGUMENT
+            ClipByValue | float32 [-1, 1, 3] | float32 0 | float32 [2, 2, 2] => float32 [0, 1, 2]
+            ClipByValue | int32 [1, 2] | int32 [0] | int32 1 => INVALID_ARGUMENT
+            ",
+        );
+    }
 }

@@ -15,12 +15,21 @@ pub(crate) fn register(registry: &mut Registry) {
 pub(crate) fn range_len(args: [&Tensor; 3]) -> Result<usize> {
     for (name, arg) in ["start", "limit", "delta"].into_iter().zip(args) {
         // Old graphs pass vectors of one element.
-        ensure!(arg.len() == 1 && arg.rank() <= 1, "{name} must be a scalar, not shape {}", arg.shape());
+        ensure!(
+            arg.len() == 1 && arg.rank() <= 1,
+            "{name} must be a scalar, not shape {}",
+            arg.shape()
+        );
     }
     let dtype = args[0].dtype();
     let (span, delta, len) = if dtype.is_integer() {
-        let (span, delta) = (i128::from(args[1].to_i64()?) - i128::from(args[0].to_i64()?), args[2].to_i64()?);
-        (span as f64, delta as f64, span.unsigned_abs().div_ceil(delta.unsigned_abs().max(1).into()) as f64)
+        let (span, delta) =
+            (i128::from(args[1].to_i64()?) - i128::from(args[0].to_i64()?), args[2].to_i64()?);
+        (
+            span as f64,
+            delta as f64,
+            span.unsigned_abs().div_ceil(delta.unsigned_abs().max(1).into()) as f64,
+        )
     } else {
         // Each step rounds as the tensor's own type would, which decides borderline lengths.
         let value = |x: &Tensor| x.to_f64s().map(|values| values[0]);
@@ -63,4 +72,22 @@ fn linear_space(start: &Tensor, stop: &Tensor, len: usize) -> Result<Tensor> {
         values
     });
     narrow(values, start.dtype())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            Range | int32 5 | int32 0 | int32 -2 => int32 [5, 3, 1]
+            Range | float32 0 | float32 1 | float32 0.25 => float32 [0, 0.25, 0.5, 0.75]
+            Range | int64 1 | int64 1 | int64 1 => int64 []
+            Range | int32 0 | int32 1 | int32 0 => INVALID_ARGUMENT
+            Range | int32 1 | int32 0 | int32 1 => INVALID_ARGUMENT
+            LinSpace | float32 0 | float32 1 | int32 3 => float32 [0, 0.5, 1]
+            LinSpace | float64 2 | float64 3 | int32 1 => float64 [2]
+            ",
+        );
+    }
 }

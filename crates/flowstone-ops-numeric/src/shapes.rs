@@ -7,7 +7,10 @@ use crate::prelude::*;
 type Shapes = Result<Vec<PartialShape>>;
 
 /// The shape that `edit` makes of an input's sizes, if its rank is known.
-fn edited(shape: &PartialShape, edit: impl FnOnce(&mut Vec<Option<usize>>) -> Result<()>) -> Shapes {
+fn edited(
+    shape: &PartialShape,
+    edit: impl FnOnce(&mut Vec<Option<usize>>) -> Result<()>,
+) -> Shapes {
     let Some(mut dims) = shape.dims().map(<[_]>::to_vec) else { return Ok(Vec::new()) };
     edit(&mut dims)?;
     Ok(vec![PartialShape::new(dims)])
@@ -36,13 +39,19 @@ pub(crate) fn same_as_second(node: &ShapeContext<'_>) -> Shapes {
 
 /// All inputs have the output's shape.
 pub(crate) fn merged(node: &ShapeContext<'_>) -> Shapes {
-    Ok(vec![node.inputs.iter().try_fold(PartialShape::UNKNOWN, |all, fact| all.merge(&fact.shape))?])
+    Ok(vec![
+        node.inputs.iter().try_fold(PartialShape::UNKNOWN, |all, fact| all.merge(&fact.shape))?,
+    ])
 }
 
 /// Shapes that don't broadcast may give a scalar instead of an error.
 pub(crate) fn equality(node: &ShapeContext<'_>) -> Shapes {
     let has_scalar = node.inputs.iter().any(|fact| fact.shape.rank() == Some(0));
-    if has_scalar || node.attr("incompatible_shape_error")? { broadcast(node) } else { unknown(node) }
+    if has_scalar || node.attr("incompatible_shape_error")? {
+        broadcast(node)
+    } else {
+        unknown(node)
+    }
 }
 
 pub(crate) fn select(node: &ShapeContext<'_>) -> Shapes {
@@ -67,7 +76,11 @@ pub(crate) fn reduction(node: &ShapeContext<'_>) -> Shapes {
         };
         let reduced = crate::reduction::reduced_axes(dims.len(), axes)?;
         let sizes = dims.iter().zip(reduced);
-        *dims = sizes.filter_map(|(&size, gone)| if gone { keep_dims.then_some(Some(1)) } else { Some(size) }).collect();
+        *dims = sizes
+            .filter_map(
+                |(&size, gone)| if gone { keep_dims.then_some(Some(1)) } else { Some(size) },
+            )
+            .collect();
         Ok(())
     })
 }
@@ -89,7 +102,8 @@ pub(crate) fn without_last_axis(node: &ShapeContext<'_>) -> Shapes {
 
 pub(crate) fn top_k(node: &ShapeContext<'_>) -> Shapes {
     let k = node.attrs().optional("k")?.or_else(|| constant_size(node, 1));
-    let values = edited(node.input(0), |dims| resolve_axis(-1, dims.len()).map(|last| dims[last] = k))?;
+    let values =
+        edited(node.input(0), |dims| resolve_axis(-1, dims.len()).map(|last| dims[last] = k))?;
     Ok([values.clone(), values].concat())
 }
 
@@ -110,14 +124,20 @@ pub(crate) fn unsorted_segments(node: &ShapeContext<'_>) -> Shapes {
 
 pub(crate) fn cross_entropy(node: &ShapeContext<'_>) -> Shapes {
     let is_sparse = node.op().starts_with("Sparse");
-    let logits = if is_sparse { node.input(0).clone() } else { shape::broadcast_pair(node.input(0), node.input(1))? };
+    let logits = if is_sparse {
+        node.input(0).clone()
+    } else {
+        shape::broadcast_pair(node.input(0), node.input(1))?
+    };
     let logits = logits.merge(&PartialShape::new([None, None]))?;
     Ok(vec![PartialShape::new([logits.dim(0)]), logits])
 }
 
 pub(crate) fn range(node: &ShapeContext<'_>) -> Shapes {
     match [0, 1, 2].map(|index| node.value(index)) {
-        [Some(start), Some(limit), Some(delta)] => Ok(vec![[crate::sequence::range_len([start, limit, delta])?].into()]),
+        [Some(start), Some(limit), Some(delta)] => {
+            Ok(vec![[crate::sequence::range_len([start, limit, delta])?].into()])
+        }
         _ => vector(node),
     }
 }

@@ -16,9 +16,13 @@ pub(crate) fn register(registry: &mut Registry) {
     pure(registry, "SoftmaxCrossEntropyWithLogits", DTypes::FLOAT, shapes::cross_entropy, |_| {
         kernel_of_many(|ctx| dense_cross_entropy(ctx.input(0), ctx.input(1)))
     });
-    pure(registry, "SparseSoftmaxCrossEntropyWithLogits", DTypes::FLOAT, shapes::cross_entropy, |_| {
-        kernel_of_many(|ctx| sparse_cross_entropy(ctx.input(0), ctx.input(1)))
-    });
+    pure(
+        registry,
+        "SparseSoftmaxCrossEntropyWithLogits",
+        DTypes::FLOAT,
+        shapes::cross_entropy,
+        |_| kernel_of_many(|ctx| sparse_cross_entropy(ctx.input(0), ctx.input(1))),
+    );
     lower_vectors(registry, &[("Softmax", VectorOp::Softmax)]);
 }
 
@@ -48,20 +52,25 @@ fn double_softmax(row: &mut [f64], is_log: bool) {
     let max = row.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     let sum: f64 = row.iter().map(|x| (x - max).exp()).sum();
     let log_sum = sum.ln();
-    row.iter_mut().for_each(|x| *x = if is_log { *x - max - log_sum } else { (*x - max).exp() / sum });
+    row.iter_mut()
+        .for_each(|x| *x = if is_log { *x - max - log_sum } else { (*x - max).exp() / sum });
 }
 
 /// Each row's loss, and the loss's gradient with respect to the logits.
 fn dense_cross_entropy(logits: &Tensor, labels: &Tensor) -> Result<[Tensor; 2]> {
     let (shape, dtype) = (broadcast_shape(logits.shape(), labels.shape())?, logits.dtype());
-    ensure!(shape.rank() == 2, "logits and labels must be either 2-dimensional, or broadcasted to be 2-dimensional");
+    ensure!(
+        shape.rank() == 2,
+        "logits and labels must be either 2-dimensional, or broadcasted to be 2-dimensional"
+    );
     let apply = |name, x, y| function(name, dtype)?.apply(x, y);
     let (mut logits, labels) = (widen(logits)?.into_owned(), widen(labels)?.into_owned());
     if *logits.shape() != shape {
         logits = apply("AddV2", Tensor::zeros(logits.dtype(), &shape)?, logits)?;
     }
     let terms = apply("Mul", softmax(logits.clone(), true)?, labels.clone())?;
-    let sums = crate::reduction::reduce(crate::reduction::Reducer::Sum, &terms, &[false, true], false)?;
+    let sums =
+        crate::reduction::reduce(crate::reduction::Reducer::Sum, &terms, &[false, true], false)?;
     let loss = apply("Sub", Tensor::zeros(sums.dtype(), Shape::SCALAR)?, sums)?;
     Ok([narrow(loss, dtype)?, narrow(apply("Sub", softmax(logits, false)?, labels)?, dtype)?])
 }
@@ -78,7 +87,8 @@ fn sparse_cross_entropy(logits: &Tensor, labels: &Tensor) -> Result<[Tensor; 2]>
     );
     ensure!(classes > 0, "Must have at least one class, but got logits shape {}", logits.shape());
     let (labels, wide) = (labels.to_i64s()?, widen(logits)?.into_owned());
-    let (mut loss, mut gradient) = (Tensor::scratch(wide.dtype(), [rows])?, softmax(wide.clone(), false)?);
+    let (mut loss, mut gradient) =
+        (Tensor::scratch(wide.dtype(), [rows])?, softmax(wide.clone(), false)?);
     with_wide!(wide.dtype(), float, T => {
         let rows = wide.as_slice::<T>()?.chunks(classes).zip(gradient.as_mut_slice::<T>()?.chunks_mut(classes));
         for ((logits, chances), (loss, label)) in rows.zip(loss.as_mut_slice::<T>()?.iter_mut().zip(labels)) {
@@ -97,4 +107,21 @@ fn sparse_cross_entropy(logits: &Tensor, labels: &Tensor) -> Result<[Tensor; 2]>
         }
     });
     Ok([narrow(loss, logits.dtype())?, narrow(gradient, logits.dtype())?])
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            Softmax | float32 [[1000, 1001], [-inf, 0]] => float32 [[0.268941, 0.731059], [0, 1]]
+            LogSoftmax | float64 [0, 1] => float64 [-1.313261688, -0.3132616875]
+            Softmax | float32 1 => INVALID_ARGUMENT
+            SoftmaxCrossEntropyWithLogits | float32 [[0, 1]] | float32 [[0.5, 0.5]] => float32 [0.813262] | float32 [[-0.231059, 0.231059]]
+            SparseSoftmaxCrossEntropyWithLogits | float32 [[0, 200]] | int64 [0] => float32 [200] | float32 [[-1, 1]]
+            SparseSoftmaxCrossEntropyWithLogits | float32 [[0, 1]] | int32 [2] => INVALID_ARGUMENT
+            ",
+        );
+    }
 }

@@ -5,12 +5,31 @@ use crate::reduction::Reducer;
 use crate::segment::{Route, Start, combine_rows, count_sorted, divide_runs};
 
 pub(crate) fn register(registry: &mut Registry) {
-    for (kind, types) in [("Sum", DTypes::REAL), ("Mean", DTypes::FLOAT), ("SqrtN", DTypes::FLOAT)] {
+    for (kind, types) in [("Sum", DTypes::REAL), ("Mean", DTypes::FLOAT), ("SqrtN", DTypes::FLOAT)]
+    {
         for suffix in ["", "WithNumSegments"] {
-            pure(registry, &format!("SparseSegment{kind}{suffix}"), types, shapes::segments, forward);
+            pure(
+                registry,
+                &format!("SparseSegment{kind}{suffix}"),
+                types,
+                shapes::segments,
+                forward,
+            );
         }
-        pure(registry, &format!("SparseSegment{kind}Grad"), DTypes::FLOAT, shapes::segments, gradient);
-        pure(registry, &format!("SparseSegment{kind}GradV2"), DTypes::FLOAT, shapes::segments, compact_gradient);
+        pure(
+            registry,
+            &format!("SparseSegment{kind}Grad"),
+            DTypes::FLOAT,
+            shapes::segments,
+            gradient,
+        );
+        pure(
+            registry,
+            &format!("SparseSegment{kind}GradV2"),
+            DTypes::FLOAT,
+            shapes::segments,
+            compact_gradient,
+        );
     }
 }
 
@@ -39,7 +58,10 @@ fn routes(ctx: &Context<'_>, rows: usize, segments: usize) -> Result<Vec<Route>>
 }
 
 fn first_size(x: &Tensor) -> Result<usize> {
-    x.shape().first().copied().ok_or_else(|| error!(InvalidArgument, "Shape must be at least rank 1"))
+    x.shape()
+        .first()
+        .copied()
+        .ok_or_else(|| error!(InvalidArgument, "Shape must be at least rank 1"))
 }
 
 fn forward(op: &Operation) -> Built {
@@ -64,7 +86,12 @@ fn forward_routes(ctx: &Context<'_>) -> Result<(Vec<Route>, usize)> {
 }
 
 /// Sends each segment's gradient back along `routes`, to a tensor of `rows` rows.
-fn spread(gradient: &Tensor, mut routes: Vec<Route>, rows: usize, divisor: Divisor) -> Result<Tensor> {
+fn spread(
+    gradient: &Tensor,
+    mut routes: Vec<Route>,
+    rows: usize,
+    divisor: Divisor,
+) -> Result<Tensor> {
     let mut scaled = widen(gradient)?.into_owned();
     if let Some(divisor) = divisor {
         routes.sort_by_key(|route| route.1);
@@ -72,7 +99,10 @@ fn spread(gradient: &Tensor, mut routes: Vec<Route>, rows: usize, divisor: Divis
     }
     routes.iter_mut().for_each(|route| *route = (route.1, route.0));
     let shape = gradient.shape().with(0, rows);
-    narrow(combine_rows(Reducer::Sum, &scaled, &routes, &shape, Start::Value(0.0))?, gradient.dtype())
+    narrow(
+        combine_rows(Reducer::Sum, &scaled, &routes, &shape, Start::Value(0.0))?,
+        gradient.dtype(),
+    )
 }
 
 fn gradient(op: &Operation) -> Built {
@@ -91,8 +121,27 @@ fn compact_gradient(op: &Operation) -> Built {
         let mut used: Vec<i64> = routes.iter().map(|route| route.0 as i64).collect();
         used.sort_unstable();
         used.dedup();
-        routes.iter_mut().for_each(|route| route.0 = used.partition_point(|&row| row < route.0 as i64));
+        routes
+            .iter_mut()
+            .for_each(|route| route.0 = used.partition_point(|&row| row < route.0 as i64));
         let indices = Tensor::from_i64s(ctx.input(1).dtype(), [used.len()], &used)?;
         Ok([spread(ctx.input(0), routes, used.len(), divisor)?, indices])
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            SparseSegmentSum | int32 [1, 2, 4] | int32 [0, 2, 2] | int32 [0, 0, 2] => int32 [5, 0, 4]
+            SparseSegmentSqrtN | float32 [1, 2, 4] | int32 [0, 2] | int32 [0, 0] => float32 [3.53553]
+            SparseSegmentMeanWithNumSegments | float32 [1, 2] | int32 [0, 1] | int32 [0, 0] | int32 2 => float32 [1.5, 0]
+            SparseSegmentSum | float32 [1] | int32 [1] | int32 [0] => INVALID_ARGUMENT
+            SparseSegmentMeanGrad | float32 [6] | int32 [0, 2] | int32 [0, 0] | int32 3 => float32 [3, 0, 3]
+            SparseSegmentSumGradV2 | float32 [6] | int32 [2, 0] | int32 [0, 0] | int32 3 => float32 [6, 6] | int32 [0, 2]
+            ",
+        );
+    }
 }

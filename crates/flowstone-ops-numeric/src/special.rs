@@ -47,19 +47,26 @@ const OF_TWO: &[Named<fn(f64, f64) -> f64>] = &[
 
 pub(crate) fn register(registry: &mut Registry) {
     for (name, _) in OF_ONE {
-        pure(registry, name, DTypes::FLOAT, shapes::same, |op| match (op.op(), wide_type(op.attr("T")?)) {
-            ("Erf", DType::F32) => vectorised(op, Unary::Erf),
-            ("Erfc", DType::F32) => vectorised(op, Unary::Erfc),
-            _ => costly(op, find(OF_ONE, op)),
+        pure(registry, name, DTypes::FLOAT, shapes::same, |op| {
+            match (op.op(), wide_type(op.attr("T")?)) {
+                ("Erf", DType::F32) => vectorised(op, Unary::Erf),
+                ("Erfc", DType::F32) => vectorised(op, Unary::Erfc),
+                _ => costly(op, find(OF_ONE, op)),
+            }
         });
     }
     for (name, _) in OF_TWO {
-        pure(registry, name, DTypes::FLOAT, shapes::broadcast, |op| Ok(zip::costly(find(OF_TWO, op))));
+        pure(registry, name, DTypes::FLOAT, shapes::broadcast, |op| {
+            Ok(zip::costly(find(OF_TWO, op)))
+        });
     }
     pure(registry, "Betainc", DTypes::FLOAT, shapes::broadcast, |_| {
         kernel(|ctx| incomplete_beta([ctx.input(0), ctx.input(1), ctx.input(2)]))
     });
-    lower_vectors(registry, &[("Erf", VectorOp::Map(Unary::Erf)), ("Erfc", VectorOp::Map(Unary::Erfc))]);
+    lower_vectors(
+        registry,
+        &[("Erf", VectorOp::Map(Unary::Erf)), ("Erfc", VectorOp::Map(Unary::Erfc))],
+    );
 }
 
 fn find<F: Copy>(table: &[Named<F>], op: &Operation) -> F {
@@ -71,7 +78,11 @@ fn incomplete_beta(args: [&Tensor; 3]) -> Result<Tensor> {
     let shape = args.iter().find(|arg| arg.rank() > 0).unwrap_or(&args[0]).shape();
     for arg in args {
         let fits = arg.rank() == 0 || arg.shape() == shape;
-        ensure!(fits, "Shapes of a, b and x must be equal or scalar, but got {shape} vs. {}", arg.shape());
+        ensure!(
+            fits,
+            "Shapes of a, b and x must be equal or scalar, but got {shape} vs. {}",
+            arg.shape()
+        );
     }
     let values = [args[0].to_f64s()?, args[1].to_f64s()?, args[2].to_f64s()?];
     let operands = [0, 1, 2].map(|i| (&values[i][..], &args[i].shape()[..]));
@@ -83,4 +94,24 @@ fn incomplete_beta(args: [&Tensor; 3]) -> Result<Tensor> {
         }
     });
     narrow(out, args[0].dtype())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            Erf | float32 [-5, 0.5] => float32 [-1, 0.5205]
+            Erfc | float64 [3] => float64 [2.2090497e-05]
+            Lgamma | float32 [0.5, 10] => float32 [0.572365, 12.8018]
+            Digamma | float64 [0.5, -1.5] => float64 [-1.963510026, 0.7031566406]
+            Ndtri | float32 [0, 0.975] => float32 [-inf, 1.95996]
+            BesselI0e | float32 [-2, 30] => float32 [0.308508, 0.0731459]
+            Igamma | float32 [1, 5] | float32 2 => float32 [0.864665, 0.052653]
+            Zeta | float64 2 | float64 [1, 3] => float64 [1.644934067, 0.3949340668]
+            Betainc | float32 2 | float32 [1, 3] | float32 0.25 => float32 [0.0625, 0.261719]
+            ",
+        );
+    }
 }

@@ -36,8 +36,8 @@ const FUNCTIONS: &[Function] = {
         f("Log1p", Vectorised(Unary::Log1p), f64::ln_1p, complex::log1p),
         f("Tanh", Vectorised(Unary::Tanh), f64::tanh, complex::tanh),
         f("Sigmoid", Vectorised(Unary::Sigmoid), |x| 1.0 / (1.0 + (-x).exp()), complex::sigmoid),
-        f("Sin", Scalar(f32::sin), f64::sin, Complex64::sin),
-        f("Cos", Scalar(f32::cos), f64::cos, Complex64::cos),
+        f("Sin", Vectorised(Unary::Sin), f64::sin, Complex64::sin),
+        f("Cos", Vectorised(Unary::Cos), f64::cos, Complex64::cos),
         f("Tan", Scalar(f32::tan), f64::tan, complex::tan),
         f("Sinh", Scalar(f32::sinh), f64::sinh, Complex64::sinh),
         f("Cosh", Scalar(f32::cosh), f64::cosh, Complex64::cosh),
@@ -52,8 +52,7 @@ const FUNCTIONS: &[Function] = {
 
 pub(crate) fn register(registry: &mut Registry) {
     for function in FUNCTIONS {
-        let integers = if function.name == "Acos" { DTypes::SIGNED } else { DTypes::FLOAT };
-        pure(registry, function.name, INEXACT | integers, shapes::same, transcendental);
+        pure(registry, function.name, INEXACT, shapes::same, transcendental);
     }
     for name in ["Neg", "Abs", "Square", "Sign"] {
         pure(registry, name, DTypes::NUMBER, shapes::same, arithmetic);
@@ -75,12 +74,31 @@ pub(crate) fn register(registry: &mut Registry) {
             lower_vectors(registry, &[(function.name, VectorOp::Map(single))]);
         }
     }
-    lower_vectors(registry, &[("Sign", VectorOp::Map(Unary::Sign)), ("Floor", VectorOp::Map(Unary::Floor)), ("Ceil", VectorOp::Map(Unary::Ceil)), ("Round", VectorOp::Map(Unary::Round)), ("Rint", VectorOp::Map(Unary::Round))]);
-    lower_elements(registry, DTypes::REAL, &[("Neg", ElementOp::Neg), ("Abs", ElementOp::Abs), ("Square", ElementOp::Square), ("Sqrt", ElementOp::Sqrt)]);
+    lower_vectors(
+        registry,
+        &[
+            ("Sign", VectorOp::Map(Unary::Sign)),
+            ("Floor", VectorOp::Map(Unary::Floor)),
+            ("Ceil", VectorOp::Map(Unary::Ceil)),
+            ("Round", VectorOp::Map(Unary::Round)),
+            ("Rint", VectorOp::Map(Unary::Round)),
+        ],
+    );
+    lower_elements(
+        registry,
+        DTypes::REAL,
+        &[
+            ("Neg", ElementOp::Neg),
+            ("Abs", ElementOp::Abs),
+            ("Square", ElementOp::Square),
+            ("Sqrt", ElementOp::Sqrt),
+        ],
+    );
 }
 
 fn transcendental(op: &Operation) -> Built {
-    let function = FUNCTIONS.iter().find(|f| f.name == op.op()).expect("only listed ops are registered");
+    let function =
+        FUNCTIONS.iter().find(|f| f.name == op.op()).expect("only listed ops are registered");
     match (wide_type(op.attr("T")?), &function.single) {
         (DType::F32, &Single::Vectorised(single)) => vectorised(op, single),
         (DType::F32, &Single::Scalar(single)) => costly(op, single),
@@ -96,12 +114,16 @@ fn arithmetic(op: &Operation) -> Built {
         ("Abs", DType::F32) => vectorised(op, Unary::Abs),
         ("Square", DType::F32) => vectorised(op, Unary::Square),
         ("Sign", DType::F32) => vectorised(op, Unary::Sign),
-        ("Neg", DType::F64 | DType::Complex128) => dispatch!(dtype, [f64, Complex64], T => map(op, |x: T| -x)),
+        ("Neg", DType::F64 | DType::Complex128) => {
+            dispatch!(dtype, [f64, Complex64], T => map(op, |x: T| -x))
+        }
         ("Neg", _) => dispatch!(dtype, [i32, i64], T => map(op, T::wrapping_neg)),
         ("Abs", DType::F64) => map(op, f64::abs),
         ("Abs", _) => dispatch!(dtype, [i32, i64], T => map(op, T::wrapping_abs)),
         ("Sign", DType::F64) => map(op, |x: f64| if x == 0.0 { x } else { x.signum() }),
-        ("Sign", DType::Complex128) => costly(op, |z: Complex64| if z == Complex64::ZERO { z } else { z / z.norm() }),
+        ("Sign", DType::Complex128) => {
+            costly(op, |z: Complex64| if z == Complex64::ZERO { z } else { z / z.norm() })
+        }
         ("Sign", _) => dispatch!(dtype, [i32, i64], T => map(op, T::signum)),
         _ => dispatch!(dtype, [f64, i32, i64, u64, Complex64], T => map(op, |x: T| x.times(x))),
     }
@@ -117,5 +139,36 @@ fn rounding(op: &Operation) -> Built {
         DType::F32 => vectorised(op, single),
         DType::F64 => costly(op, double),
         _ => kernel(|ctx| Ok(ctx.take_input(0))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            Neg | int8 [-128, 1] => int8 [-128, -1]
+            Abs | float32 -2 => float32 2
+            Sign | float32 [-3, 0, NaN] => float32 [-1, 0, NaN]
+            Sign | complex64 [3+4i, 0+0i] => complex64 [0.6+0.8i, 0+0i]
+            Square | int64 [-3] => int64 [9]
+            Sqrt | complex64 [-4+0i] => complex64 [0+2i]
+            Rsqrt | float32 [0, 4] => float32 [inf, 0.5]
+            Reciprocal | float16 [4] => float16 [0.25]
+            Exp | float32 [-inf, 1, 100] => float32 [0, 2.71828, inf]
+            Log | float32 [-1, 0, 2] => float32 [NaN, -inf, 0.693147]
+            Log1p | float64 [1e-20] => float64 [1e-20]
+            Tanh | float32 [-20, 0.5] => float32 [-1, 0.462117]
+            Sigmoid | float32 [-200, 0, 200] => float32 [0, 0.5, 1]
+            Sin | float32 [1, 1000, 1e20, inf] => float32 [0.841471, 0.82688, 0.656577, NaN]
+            Cos | float32 [0, -7] => float32 [1, 0.753902]
+            Acosh | complex128 [-2+1i] => complex128 [1.469351744+2.63423635i]
+            Round | float32 [0.5, 1.5, -2.5] => float32 [0, 2, -2]
+            Round | int32 [3] => int32 [3]
+            Floor | float64 [-0.5] => float64 [-1]
+            IsFinite | float16 [1, inf, NaN] => bool [true, false, false]
+            ",
+        );
     }
 }

@@ -49,10 +49,19 @@ impl<T: Element, U: Element> Zip<T, U> {
     }
 
     /// Computes `out` from wide operands. The one that is `None` is in `out`.
-    fn fill(&self, x: Option<&Tensor>, y: Option<&Tensor>, shape: &Shape, out: &mut Tensor) -> Result<()> {
+    fn fill(
+        &self,
+        x: Option<&Tensor>,
+        y: Option<&Tensor>,
+        shape: &Shape,
+        out: &mut Tensor,
+    ) -> Result<()> {
         let out = out.as_mut_slice::<U>()?;
-        let (xs, ys) = (x.map(Tensor::as_slice::<T>).transpose()?, y.map(Tensor::as_slice::<T>).transpose()?);
-        let is_flat = |side: Option<&[T]>| side.is_none_or(|values| values.len() == out.len() || values.len() == 1);
+        let (xs, ys) =
+            (x.map(Tensor::as_slice::<T>).transpose()?, y.map(Tensor::as_slice::<T>).transpose()?);
+        let is_flat = |side: Option<&[T]>| {
+            side.is_none_or(|values| values.len() == out.len() || values.len() == 1)
+        };
         if is_flat(xs) && is_flat(ys) && pool::task_count(out.len(), self.cost) == 1 {
             (self.run)(xs, ys, out);
             return Ok(());
@@ -74,7 +83,8 @@ impl<T: Element, U: Element> Pairwise for Zip<T, U> {
         let dtype = if U::DTYPE == T::DTYPE { x.dtype() } else { U::DTYPE };
         let (mut x, mut y) = (narrow(x, T::DTYPE)?, narrow(y, T::DTYPE)?);
         let shape = self.check(&x, &y)?;
-        let is_free = |operand: &Tensor| self.forwards && operand.is_unique() && *operand.shape() == shape;
+        let is_free =
+            |operand: &Tensor| self.forwards && operand.is_unique() && *operand.shape() == shape;
         let out = if is_free(&x) {
             self.fill(None, Some(&y), &shape, &mut x).map(|()| x)
         } else if is_free(&y) {
@@ -146,8 +156,12 @@ pub(crate) fn from_runs<T>(
 }
 
 /// A cheap function whose result has the type of its arguments.
-pub(crate) fn zip<T: Element + Copy>(f: impl Fn(T, T) -> T + Send + Sync + 'static) -> Box<Zip<T, T>> {
-    from_runs(2, move |x, y, out| staged(x, y, out, &|x, y, out| zip_run(x, y, out, |&x, &y| f(x, y))))
+pub(crate) fn zip<T: Element + Copy>(
+    f: impl Fn(T, T) -> T + Send + Sync + 'static,
+) -> Box<Zip<T, T>> {
+    from_runs(2, move |x, y, out| {
+        staged(x, y, out, &|x, y, out| zip_run(x, y, out, |&x, &y| f(x, y)))
+    })
 }
 
 /// A costly function. Taking a pointer lets all of them share one loop.
@@ -158,7 +172,9 @@ pub(crate) fn costly<T: Element + Copy>(f: fn(T, T) -> T) -> Box<Zip<T, T>> {
 }
 
 /// A cheap function that never works in place.
-pub(crate) fn zip_to<T: Element, U: Element>(f: impl Fn(&T, &T) -> U + Send + Sync + 'static) -> Box<Zip<T, U>> {
+pub(crate) fn zip_to<T: Element, U: Element>(
+    f: impl Fn(&T, &T) -> U + Send + Sync + 'static,
+) -> Box<Zip<T, U>> {
     let run = move |x: Option<&[T]>, y: Option<&[T]>, out: &mut [U]| {
         zip_run(x.unwrap_or_default(), y.unwrap_or_default(), out, &f);
     };
@@ -168,7 +184,9 @@ pub(crate) fn zip_to<T: Element, U: Element>(f: impl Fn(&T, &T) -> U + Send + Sy
 #[inline]
 fn zip_run<T, U>(x: &[T], y: &[T], out: &mut [U], f: impl Fn(&T, &T) -> U) {
     match (x, y) {
-        (_, [y]) if x.len() == out.len() => out.iter_mut().zip(x).for_each(|(out, x)| *out = f(x, y)),
+        (_, [y]) if x.len() == out.len() => {
+            out.iter_mut().zip(x).for_each(|(out, x)| *out = f(x, y))
+        }
         ([x], [y]) => out.fill_with(|| f(x, y)),
         ([x], _) => out.iter_mut().zip(y).for_each(|(out, y)| *out = f(x, y)),
         _ => out.iter_mut().zip(x.iter().zip(y)).for_each(|(out, (x, y))| *out = f(x, y)),

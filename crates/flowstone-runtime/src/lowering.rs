@@ -32,6 +32,8 @@ pub enum VectorOp {
     BiasAdd,
     /// A rectifier whose slope below zero is `alpha`.
     LeakyRelu,
+    /// Limits the first input to between the other two, which are scalars or of its shape.
+    Clip,
     /// A reduction over the axes in the second input, with `keep_dims`.
     Reduce(Reduction),
     /// The softmax along the last axis.

@@ -1,7 +1,7 @@
 //! What each elementwise function computes.
 
 use crate::simd::{Vector, multiversion};
-use crate::transcendental::{erf, erfc, exp, expm1, log, log1p, sigmoid, softplus, tanh};
+use crate::transcendental::{cos, erf, erfc, exp, expm1, log, log1p, sigmoid, sin, softplus, tanh};
 
 /// A function of one value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,9 +33,14 @@ pub enum Unary {
     Softplus,
     Elu,
     Selu,
+    Sin,
+    Cos,
 }
 
 /// A function of two values. The gradients take their arguments in the order of TensorFlow's ops.
+///
+/// Comparisons give a mask, [`Binary::TRUE`] or zero, and `And` and `Xor` work on bits. Every choice
+/// between values can be built from those.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs, reason = "the names are TensorFlow's ops")]
 pub enum Binary {
@@ -54,6 +59,11 @@ pub enum Binary {
     Relu6Grad,
     SigmoidGrad,
     TanhGrad,
+    Less,
+    LessEqual,
+    Equal,
+    And,
+    Xor,
 }
 
 /// Replaces each vector of a block with a function of it and, if named, of its index.
@@ -73,6 +83,16 @@ impl Unary {
     pub const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
     /// The magnitude of SELU's limit at minus infinity.
     pub const SELU_DEPTH: f64 = 1.758_099_340_847_376_8;
+
+    /// The function that raises to this power, for the exponents that need no logarithm.
+    pub fn power(exponent: f32) -> Option<Unary> {
+        match exponent {
+            -1.0 => Some(Unary::Reciprocal),
+            2.0 => Some(Unary::Square),
+            3.0 => Some(Unary::Cube),
+            _ => None,
+        }
+    }
 
     /// The work for one element, in the pool's units.
     pub fn cost(self) -> usize {
@@ -109,10 +129,13 @@ impl Unary {
 }
 
 impl Binary {
+    /// The mask of a comparison that holds.
+    pub const TRUE: f32 = f32::from_bits(!0);
+
     /// Whether swapping the arguments leaves the result equal.
     pub fn commutes(self) -> bool {
         use Binary::*;
-        matches!(self, Add | Mul | Maximum | Minimum | SquaredDifference)
+        matches!(self, Add | Mul | Maximum | Minimum | SquaredDifference | Equal | And | Xor)
     }
 
     /// Applies the function to a block and to the vectors that `operand` gives.
@@ -122,7 +145,7 @@ impl Binary {
         block: &mut [V; N],
         operand: impl Fn(usize) -> V,
     ) {
-        let zero = V::zero();
+        let (zero, yes) = (V::zero(), V::splat(Binary::TRUE));
         match self {
             Binary::Add => each!(block, x, y = operand => x + y),
             Binary::Sub => each!(block, x, y = operand => x - y),
@@ -143,6 +166,11 @@ impl Binary {
             }),
             Binary::SigmoidGrad => each!(block, y, dy = operand => dy * y * (V::splat(1.0) - y)),
             Binary::TanhGrad => each!(block, y, dy = operand => dy * (V::splat(1.0) - y * y)),
+            Binary::Less => each!(block, x, y = operand => V::select(x.lt(y), yes, zero)),
+            Binary::LessEqual => each!(block, x, y = operand => V::select(x.le(y), yes, zero)),
+            Binary::Equal => each!(block, x, y = operand => V::select(x.eq(y), yes, zero)),
+            Binary::And => each!(block, x, y = operand => x.and(y)),
+            Binary::Xor => each!(block, x, y = operand => x.xor(y)),
         }
     }
 }
@@ -194,6 +222,8 @@ multiversion! {
             Unary::Softplus => map!(x => softplus(x)),
             Unary::Elu => map!(x => V::select(x.lt(zero), expm1(x), x)),
             Unary::Selu => map!(x => V::select(x.lt(zero), depth * expm1(x), scale * x)),
+            Unary::Sin => map!(x => sin(x)),
+            Unary::Cos => map!(x => cos(x)),
             cheap => unreachable!("{cheap:?} runs in registers"),
         }
     }

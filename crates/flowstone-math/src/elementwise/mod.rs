@@ -9,6 +9,8 @@ pub(crate) mod machine;
 pub use functions::{Binary, Unary};
 use machine::{Instruction, Stream};
 
+use crate::simd::{Portable, Vector};
+
 /// An argument of an elementwise function.
 #[derive(Clone, Copy, Debug)]
 pub enum Operand<'a> {
@@ -19,6 +21,15 @@ pub enum Operand<'a> {
 }
 
 impl Operand<'_> {
+    /// The value for a lone output, which holds `held`.
+    #[inline]
+    fn only(self, held: f32) -> f32 {
+        match self {
+            Operand::InPlace => held,
+            Operand::Values(values) => values[0],
+        }
+    }
+
     #[inline]
     fn stream(self, out: Stream, len: usize) -> Stream {
         match self {
@@ -33,6 +44,14 @@ impl Operand<'_> {
 /// Sets each element of `out` to `op` of `x`.
 #[inline]
 pub fn unary(op: Unary, x: Operand<'_>, out: &mut [f32]) {
+    match out {
+        [out] => *out = unary_scalar(op, x.only(*out)),
+        _ => unary_run(op, x, out),
+    }
+}
+
+#[inline]
+fn unary_run(op: Unary, x: Operand<'_>, out: &mut [f32]) {
     let (len, to) = (out.len(), out.as_mut_ptr());
     let streams = [x.stream(Stream::row(to), len), Stream::row(to)];
     // SAFETY: each stream is as long as `out` or is only splatted, and only `out` is written.
@@ -50,6 +69,10 @@ pub fn unary(op: Unary, x: Operand<'_>, out: &mut [f32]) {
 /// Sets each element of `out` to `op` of `x` and `y`.
 #[inline]
 pub fn binary(op: Binary, x: Operand<'_>, y: Operand<'_>, out: &mut [f32]) {
+    if let [out] = out {
+        *out = binary_scalar(op, x.only(*out), y.only(*out));
+        return;
+    }
     let (len, to) = (out.len(), Stream::row(out.as_mut_ptr()));
     let streams = [x.stream(to, len), y.stream(to, len), to];
     let program = [
@@ -63,6 +86,27 @@ pub fn binary(op: Binary, x: Operand<'_>, y: Operand<'_>, out: &mut [f32]) {
     ];
     // SAFETY: each stream is as long as `out` or is only splatted, and only `out` is written.
     unsafe { machine::run(&program, &streams, 1, len) }
+}
+
+/// `op` of one pair of values, without the cost of setting up a loop.
+#[inline]
+pub fn binary_scalar(op: Binary, x: f32, y: f32) -> f32 {
+    let mut block = [Portable::splat(x)];
+    op.apply(&mut block, |_| Portable::splat(y));
+    block[0].to_array()[0]
+}
+
+/// `op` of one value, equal to what [`unary`] gives.
+#[inline]
+pub fn unary_scalar(op: Unary, x: f32) -> f32 {
+    let mut block = [Portable::splat(x)];
+    if op.apply_cheap(&mut block) {
+        return block[0].to_array()[0];
+    }
+    // Filling a whole vector avoids masked moves, which stall on values that were just stored.
+    let mut lanes = [x; crate::simd::MAX_LANES];
+    unary_run(op, Operand::InPlace, &mut lanes[..crate::simd::isa().lanes()]);
+    lanes[0]
 }
 
 #[cfg(test)]

@@ -23,7 +23,7 @@ fn is_close(got: f32, want: f64, ulps: f64) -> bool {
 #[test]
 fn unary_functions_are_accurate() {
     type Twin = fn(f64) -> f64;
-    let twins: [(Unary, Twin); 25] = [
+    let twins: [(Unary, Twin); 27] = [
         (Unary::Neg, |x| -x),
         (Unary::Abs, f64::abs),
         (Unary::Square, |x| x * x),
@@ -42,6 +42,8 @@ fn unary_functions_are_accurate() {
         (Unary::Expm1, f64::exp_m1),
         (Unary::Log, f64::ln),
         (Unary::Log1p, f64::ln_1p),
+        (Unary::Sin, f64::sin),
+        (Unary::Cos, f64::cos),
         (Unary::Tanh, f64::tanh),
         (Unary::Sigmoid, |x| 1.0 / (1.0 + (-x).exp())),
         (Unary::Erf, libm::erf),
@@ -61,6 +63,9 @@ fn unary_functions_are_accurate() {
             for (&x, &y) in xs.iter().zip(&ys) {
                 let want = twin(x.into());
                 assert!(is_close(y, want, 4.0), "{isa:?}: {op:?}({x:e}) is {want:e}, not {y:e}");
+            }
+            for (&x, &y) in xs.iter().zip(&ys).step_by(97).filter(|(_, y)| !y.is_nan()) {
+                assert_eq!(unary_scalar(op, x), y, "{isa:?}: {op:?}({x:e})");
             }
         }
     });
@@ -82,7 +87,7 @@ fn saturating_functions_reach_their_limits_exactly() {
 #[test]
 fn binary_functions_match_scalar_code_at_every_length() {
     type Twin = fn(f32, f32) -> f32;
-    let twins: [(Binary, Twin); 12] = [
+    let twins: [(Binary, Twin); 15] = [
         (Binary::Add, |x, y| x + y),
         (Binary::Sub, |x, y| x - y),
         (Binary::Mul, |x, y| x * y),
@@ -95,6 +100,9 @@ fn binary_functions_match_scalar_code_at_every_length() {
         (Binary::Relu6Grad, |dy, x| dy * f32::from(x > 0.0 && x < 6.0)),
         (Binary::SigmoidGrad, |y, dy| dy * y * (1.0 - y)),
         (Binary::TanhGrad, |y, dy| dy * (1.0 - y * y)),
+        (Binary::Less, |x, y| if x < y { Binary::TRUE } else { 0.0 }),
+        (Binary::LessEqual, |x, y| if x <= y { Binary::TRUE } else { 0.0 }),
+        (Binary::Equal, |x, y| if x == y { Binary::TRUE } else { 0.0 }),
     ];
     let values = [0.5, -2.0, 7.0, f32::NAN, 0.0, 3.25, f32::INFINITY];
     for_each_isa(|isa| {
@@ -109,6 +117,8 @@ fn binary_functions_match_scalar_code_at_every_length() {
                 for (i, &got) in got.iter().enumerate() {
                     let want = twin(xs[i % xs.len()], ys[i % ys.len()]);
                     assert!(is_close(got, want.into(), 0.0), "{isa:?}: {op:?} at {i} of {len}");
+                    let alone = binary_scalar(op, xs[i % xs.len()], ys[i % ys.len()]);
+                    assert!(is_close(alone, want.into(), 0.0), "{op:?} of scalars");
                 }
             }
         }

@@ -30,7 +30,10 @@ impl Scheme {
             "MIN_COMBINED" => Mode::MinCombined,
             "MIN_FIRST" => Mode::MinFirst,
             "SCALED" => Mode::Scaled,
-            other => bail!(InvalidArgument, "mode must be 'MIN_COMBINED', 'MIN_FIRST' or 'SCALED', but is '{other}'"),
+            other => bail!(
+                InvalidArgument,
+                "mode must be 'MIN_COMBINED', 'MIN_FIRST' or 'SCALED', but is '{other}'"
+            ),
         };
         let (axis, (lowest, highest)) = (op.attr("axis")?, finite_range(op.attr("T")?));
         if mode == Mode::MinFirst && axis != -1 {
@@ -53,12 +56,19 @@ struct Scaling {
 }
 
 fn quantize(op: &Operation) -> Built {
-    let (scheme, dtype, least_range): (_, DType, f32) = (Scheme::new(op)?, op.attr("T")?, op.attr("ensure_minimum_range")?);
+    let (scheme, dtype, least_range): (_, DType, f32) =
+        (Scheme::new(op)?, op.attr("T")?, op.attr("ensure_minimum_range")?);
     let ties_to_even = op.attr::<&str>("round_mode")? == "HALF_TO_EVEN";
-    ensure!(!ties_to_even || scheme.mode == Mode::Scaled, "Round mode 'HALF_TO_EVEN' is only supported for mode 'SCALED'");
+    ensure!(
+        !ties_to_even || scheme.mode == Mode::Scaled,
+        "Round mode 'HALF_TO_EVEN' is only supported for mode 'SCALED'"
+    );
     let (lowest, highest) = (scheme.levels.0 as f32, scheme.levels.1 as f32);
     let scaling = move |(low, high): (f32, f32)| {
-        ensure!(!high.lt(&low), "input_max_range must be larger than input_min_range, but {high} < {low}");
+        ensure!(
+            !high.lt(&low),
+            "input_max_range must be larger than input_min_range, but {high} < {low}"
+        );
         let min = low.min(0.0);
         let max = high.max(min + low.abs().max(high.abs()).max(1.0) * least_range).max(0.0);
         Ok(if scheme.mode == Mode::Scaled {
@@ -80,7 +90,11 @@ fn quantize(op: &Operation) -> Built {
     };
     kernel_of_many(move |ctx| {
         let (x, channels) = (ctx.input(0), Channels::new(ctx.input(0), scheme.axis)?);
-        let scalings = channels.ranges(ctx.input(1), ctx.input(2))?.into_iter().map(scaling).collect::<Result<Vec<_>>>()?;
+        let scalings = channels
+            .ranges(ctx.input(1), ctx.input(2))?
+            .into_iter()
+            .map(scaling)
+            .collect::<Result<Vec<_>>>()?;
         let shape: Shape = (scheme.axis != -1).then_some(channels.count).into_iter().collect();
         let (mins, maxes): (Vec<f32>, Vec<f32>) = scalings.iter().map(|s| (s.min, s.max)).unzip();
         let levels = cast(&channels.map(x, &scalings, level)?, dtype)?;
@@ -103,8 +117,31 @@ fn dequantize(op: &Operation) -> Built {
         }
     };
     kernel(move |ctx| {
-        let (levels, channels) = (cast(ctx.input(0), DType::F32)?, Channels::new(ctx.input(0), scheme.axis)?);
-        let lines: Vec<_> = channels.ranges(ctx.input(1), ctx.input(2))?.into_iter().map(line).collect();
-        narrow(channels.map(&levels, &lines, |level: f32, &(shift, step, offset)| (level + shift) * step + offset)?, dtype)
+        let (levels, channels) =
+            (cast(ctx.input(0), DType::F32)?, Channels::new(ctx.input(0), scheme.axis)?);
+        let lines: Vec<_> =
+            channels.ranges(ctx.input(1), ctx.input(2))?.into_iter().map(line).collect();
+        narrow(
+            channels.map(&levels, &lines, |level: f32, &(shift, step, offset)| {
+                (level + shift) * step + offset
+            })?,
+            dtype,
+        )
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn matches_tensorflow() {
+        crate::testing::check(
+            "
+            QuantizeV2 T=quint8 | float32 [0, 0.7, 9] | float32 0 | float32 2 => quint8 [0, 89, 255] | float32 0 | float32 2
+            QuantizeV2 T=qint8 mode=SCALED | float32 [-1, 0.7] | float32 -2 | float32 2 => qint8 [-64, 44] | float32 -2.01575 | float32 2
+            QuantizeV2 T=quint8 mode=MIN_FIRST | float32 [-1, 0.7] | float32 -2 | float32 3 => quint8 [51, 138] | float32 -2 | float32 3
+            Dequantize | qint8 [-128, 0] | float32 -1 | float32 1 => float32 [-1, 0.00392163]
+            Dequantize mode=MIN_FIRST | quint8 [0, 200] | float32 -1 | float32 2 => float32 [-1, 1.35294]
+            ",
+        );
+    }
 }

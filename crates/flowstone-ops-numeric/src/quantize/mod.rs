@@ -27,14 +27,20 @@ impl Channels {
             return Ok(Channels { count: 1, run: x.len() });
         }
         let axis = usize::try_from(axis).ok().filter(|&axis| axis < x.rank()).ok_or_else(|| {
-            error!(InvalidArgument, "axis must be -1 or below the input's rank, {}, but is {axis}", x.rank())
+            error!(
+                InvalidArgument,
+                "axis must be -1 or below the input's rank, {}, but is {axis}",
+                x.rank()
+            )
         })?;
         Ok(Channels { count: x.shape()[axis], run: x.shape()[axis + 1..].iter().product() })
     }
 
     /// The channel of each element in turn.
     fn of_elements(self) -> impl Iterator<Item = usize> {
-        (0..self.count).cycle().flat_map(move |channel| std::iter::repeat_n(channel, self.run.max(1)))
+        (0..self.count)
+            .cycle()
+            .flat_map(move |channel| std::iter::repeat_n(channel, self.run.max(1)))
     }
 
     /// Each channel's range, from tensors with one value for each.
@@ -47,7 +53,12 @@ impl Channels {
                 bound.shape()
             );
         }
-        Ok(low.as_slice::<T>()?.iter().copied().zip(high.as_slice::<T>()?.iter().copied()).collect())
+        Ok(low
+            .as_slice::<T>()?
+            .iter()
+            .copied()
+            .zip(high.as_slice::<T>()?.iter().copied())
+            .collect())
     }
 
     /// `f` of each element and of its channel's entry in `settings`.
@@ -61,7 +72,9 @@ impl Channels {
             return crate::map::map_tensor(x, |x| f(x, only));
         }
         let mut out = Tensor::scratch(U::DTYPE, x.shape())?;
-        for ((out, &x), channel) in out.as_mut_slice()?.iter_mut().zip(x.as_slice()?).zip(self.of_elements()) {
+        for ((out, &x), channel) in
+            out.as_mut_slice()?.iter_mut().zip(x.as_slice()?).zip(self.of_elements())
+        {
             *out = f(x, &settings[channel]);
         }
         Ok(out)
@@ -71,7 +84,8 @@ impl Channels {
 /// The scale of a symmetric quantisation: the largest that keeps both ends of `range` within
 /// `levels`. Also tells whether the low end is the one that limits it.
 fn symmetric_scale<T: num_traits::Float>(range: (T, T), levels: (T, T)) -> (T, bool) {
-    let scale = |level: T, end: T| if level * end > T::zero() { level / end } else { T::max_value() };
+    let scale =
+        |level: T, end: T| if level * end > T::zero() { level / end } else { T::max_value() };
     let (low, high) = (scale(levels.0, range.0), scale(levels.1, range.1));
     if low < high { (low, true) } else { (high, false) }
 }
