@@ -6,6 +6,7 @@ pub mod elementwise;
 pub mod epilogue;
 pub mod fused;
 pub mod gemm;
+pub mod optimize;
 pub mod pool;
 pub mod pooling;
 pub mod random;

@@ -27,3 +27,10 @@ pub fn normal_pair_f64(block: [u32; 4]) -> [f64; 2] {
     let (sin, cos) = (TAU * unit_f64(block[2], block[3])).sin_cos();
     [sin * radius, cos * radius]
 }
+
+/// Four standard normal numbers.
+pub fn normal_block(block: [u32; 4]) -> [f32; 4] {
+    let ([a, b], [c, d]) =
+        (normal_pair_f32(block[0], block[1]), normal_pair_f32(block[2], block[3]));
+    [a, b, c, d]
+}

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::{Philox, Sampler, normal_pair_f32, normal_pair_f64, unit_f32, unit_f64};
+use super::{Philox, Sampler, normal_block, normal_pair_f32, normal_pair_f64, unit_f32, unit_f64};
 use crate::pool;
 
 /// Blocks that a stateful op reserves for each element, so that rejection sampling has room.
@@ -12,7 +12,11 @@ pub const BLOCKS_RESERVED_PER_ELEMENT: u64 = 256;
 const TILE: usize = 1024;
 
 /// Fills `out` tile by tile, giving `fill_tile` each tile's first index.
-fn for_each_tile<T: Send>(out: &mut [T], cost: usize, fill_tile: &(dyn Fn(usize, &mut [T]) + Sync)) {
+fn for_each_tile<T: Send>(
+    out: &mut [T],
+    cost: usize,
+    fill_tile: &(dyn Fn(usize, &mut [T]) + Sync),
+) {
     let whole = out.len() / TILE * TILE;
     let (tiles, rest) = out.split_at_mut(whole);
     pool::for_each_rows(tiles, TILE, TILE * cost, &|first, tiles| {
@@ -56,15 +60,12 @@ fn truncated<T: Send, R: Copy + Into<f64>>(
         for (index, group) in tile.chunks_mut(group_len).enumerate() {
             let start = (first + index * group_len) as u64 * BLOCKS_RESERVED_PER_ELEMENT / 4;
             let mut sampler = Sampler::new(stream.skipped(start));
-            let accepted = std::iter::repeat_with(|| pair(&mut sampler)).flatten().filter(|&x| x.into().abs() < 2.0);
+            let accepted = std::iter::repeat_with(|| pair(&mut sampler))
+                .flatten()
+                .filter(|&x| x.into().abs() < 2.0);
             group.iter_mut().zip(accepted).for_each(|(element, value)| *element = narrow(value));
         }
     });
-}
-
-fn normal_block(block: [u32; 4]) -> [f32; 4] {
-    let ([a, b], [c, d]) = (normal_pair_f32(block[0], block[1]), normal_pair_f32(block[2], block[3]));
-    [a, b, c, d]
 }
 
 /// A floating-point type that can be drawn at random.
@@ -87,7 +88,13 @@ macro_rules! through_f32 {
                 from_blocks(stream, out, 50, |block| normal_block(block).map($narrow));
             }
             fn truncated_normal(stream: Philox, out: &mut [Self]) {
-                truncated(stream, out, 4, |words| normal_pair_f32(words.next_u32(), words.next_u32()), $narrow);
+                truncated(
+                    stream,
+                    out,
+                    4,
+                    |words| normal_pair_f32(words.next_u32(), words.next_u32()),
+                    $narrow,
+                );
             }
         }
     };
@@ -100,13 +107,21 @@ through_f32!(bf16, |bits| bf16::from_f32((bits & 0x7f) as f32 / 128.0), bf16::fr
 
 impl Random for f64 {
     fn uniform(stream: Philox, out: &mut [Self]) {
-        from_blocks(stream, out, 8, |block| [unit_f64(block[0], block[1]), unit_f64(block[2], block[3])]);
+        from_blocks(stream, out, 8, |block| {
+            [unit_f64(block[0], block[1]), unit_f64(block[2], block[3])]
+        });
     }
     fn normal(stream: Philox, out: &mut [Self]) {
         from_blocks(stream, out, 100, normal_pair_f64);
     }
     fn truncated_normal(stream: Philox, out: &mut [Self]) {
-        truncated(stream, out, 2, |words| normal_pair_f64(std::array::from_fn(|_| words.next_u32())), |x| x);
+        truncated(
+            stream,
+            out,
+            2,
+            |words| normal_pair_f64(std::array::from_fn(|_| words.next_u32())),
+            |x| x,
+        );
     }
 }
 

@@ -4,10 +4,11 @@
 //! [`fill`] turns its stream into whole tensors.
 
 mod convert;
+pub mod distributions;
 pub mod fill;
 mod philox;
 mod sampler;
 
-pub use convert::{normal_pair_f32, normal_pair_f64, unit_f32, unit_f64};
+pub use convert::{normal_block, normal_pair_f32, normal_pair_f64, unit_f32, unit_f64};
 pub use philox::{Philox, entropy};
 pub use sampler::Sampler;

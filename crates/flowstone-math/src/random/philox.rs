@@ -88,7 +88,12 @@ fn words(counter: u128) -> [u32; 4] {
 fn round(block: [u32; 4], key: [u32; 2]) -> [u32; 4] {
     let first = MULTIPLIERS[0] * u64::from(block[0]);
     let second = MULTIPLIERS[1] * u64::from(block[2]);
-    [(second >> 32) as u32 ^ block[1] ^ key[0], second as u32, (first >> 32) as u32 ^ block[3] ^ key[1], first as u32]
+    [
+        (second >> 32) as u32 ^ block[1] ^ key[0],
+        second as u32,
+        (first >> 32) as u32 ^ block[3] ^ key[1],
+        first as u32,
+    ]
 }
 
 #[inline(always)]
