@@ -92,7 +92,9 @@ impl Reader {
             Some(Value::Shape(shape)) => PartialShape::from_proto(shape)?.into(),
             Some(Value::Tensor(tensor)) => self.tensor(*tensor),
             Some(Value::Placeholder(name)) => AttrValue::Placeholder(name),
-            Some(Value::Func(func)) => FuncRef { name: func.name, attrs: self.attrs(func.attr)? }.into(),
+            Some(Value::Func(func)) => {
+                FuncRef { name: func.name, attrs: self.attrs(func.attr)? }.into()
+            }
             Some(Value::List(list)) => {
                 let ListValue { s, i, f, b, r#type, shape, tensor, func } = *list;
                 let items = (s.into_iter().map(Value::S))
@@ -160,7 +162,9 @@ impl Reader {
             "shape" => AttrKind::Shape,
             "tensor" => AttrKind::Tensor,
             "func" => AttrKind::Func,
-            other => bail!(InvalidArgument, "attribute '{}' has unknown type '{other}'", proto.name),
+            other => {
+                bail!(InvalidArgument, "attribute '{}' has unknown type '{other}'", proto.name)
+            }
         };
         Ok(AttrDef {
             name: proto.name,
@@ -339,11 +343,17 @@ impl Codec for GraphDef {
     fn to_proto(&self) -> Result<proto::GraphDef> {
         let gradient = self.gradients.iter().cloned();
         let gradient = gradient
-            .map(|(function_name, gradient_func)| proto::GradientDef { function_name, gradient_func })
+            .map(|(function_name, gradient_func)| proto::GradientDef {
+                function_name,
+                gradient_func,
+            })
             .collect();
         Ok(proto::GraphDef {
             node: write_all(&self.nodes)?,
-            library: Some(proto::FunctionDefLibrary { function: write_all(&self.functions)?, gradient }),
+            library: Some(proto::FunctionDefLibrary {
+                function: write_all(&self.functions)?,
+                gradient,
+            }),
             versions: Some(proto::VersionDef { producer: self.producer, min_consumer: 0 }),
         })
     }
@@ -371,7 +381,8 @@ mod tests {
 
     #[test]
     fn a_graph_round_trips_whole_and_in_pieces() {
-        let nodes = (0..3000).map(|i| format!("node {{ {} }}", constant(&format!("c{i}"), 2, "1, 2")));
+        let nodes =
+            (0..3000).map(|i| format!("node {{ {} }}", constant(&format!("c{i}"), 2, "1, 2")));
         let library = "versions { producer: 27 } library { function {
             signature { name: 'f' input_arg { name: 'x' type_attr: 'T' } attr { name: 'T' type: 'type' } }
             node_def { name: 'n' op: 'NoOp' attr { key: 'a' value { list { i: [1, -1] } } } }
@@ -396,7 +407,8 @@ mod tests {
     #[test]
     fn an_enormous_constant_costs_nothing_until_it_runs() {
         let (filled, listed) = (constant("a", 1 << 40, "1"), constant("b", 1 << 40, "1, 2"));
-        let graph = Graph::from_def(parse(&format!("node {{ {filled} }} node {{ {listed} }}"))).unwrap();
+        let graph =
+            Graph::from_def(parse(&format!("node {{ {filled} }} node {{ {listed} }}"))).unwrap();
         let node = |name| &graph[graph.find(name).unwrap()];
         assert_eq!((node("a").op(), node("a").check()), ("Fill", Ok(())));
         assert!(node("b").check().unwrap_err().message().contains("too large"));

@@ -2,9 +2,15 @@
 
 #![forbid(unsafe_code)]
 
+pub mod checkpoint;
+mod checksum;
 mod codec;
+pub mod files;
 mod graph_def;
+pub mod image;
 mod meta_graph;
+pub mod npy;
+pub mod record;
 mod repeated_constants;
 mod tensor_proto;
 pub mod text;

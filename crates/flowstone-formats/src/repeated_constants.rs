@@ -50,7 +50,10 @@ impl Expansion {
         // The control inputs go along, since they put a constant into its loop or branch.
         let inputs = [("dims", dims), ("value", value)].map(|(part, tensor)| NodeDef {
             name: format!("{}/_fill_{part}", node.name),
-            attr: vec![type_attr("dtype", tensor.dtype), entry_of("value", Value::Tensor(tensor.into()))],
+            attr: vec![
+                type_attr("dtype", tensor.dtype),
+                entry_of("value", Value::Tensor(tensor.into())),
+            ],
             ..node.clone()
         });
         node.op = "Fill".into();

@@ -150,7 +150,7 @@ fn listed_values(dtype: DType, proto: TensorProto) -> Result<Tensor> {
     }
 }
 
-fn read_variant(proto: proto::VariantTensorDataProto) -> Result<Variant> {
+pub(crate) fn read_variant(proto: proto::VariantTensorDataProto) -> Result<Variant> {
     if proto.type_name.is_empty() {
         return Ok(Variant::default());
     }
@@ -161,7 +161,7 @@ fn read_variant(proto: proto::VariantTensorDataProto) -> Result<Variant> {
     }))
 }
 
-fn write_variant(variant: &Variant) -> Result<proto::VariantTensorDataProto> {
+pub(crate) fn write_variant(variant: &Variant) -> Result<proto::VariantTensorDataProto> {
     if variant.value().is_none() {
         return Ok(Default::default());
     }
@@ -210,7 +210,8 @@ pub fn tensor_to_fields(tensor: &Tensor) -> Result<TensorProto> {
             proto.resource_handle_val = tensor.as_slice()?.iter().map(write).collect();
         }
         DType::Variant => {
-            proto.variant_val = tensor.as_slice()?.iter().map(write_variant).collect::<Result<_>>()?;
+            proto.variant_val =
+                tensor.as_slice()?.iter().map(write_variant).collect::<Result<_>>()?;
         }
         _ => proto.int_val = tensor.to_i64s()?.into_iter().map(|value| value as i32).collect(),
     }

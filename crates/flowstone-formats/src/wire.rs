@@ -1,8 +1,8 @@
-//! The outermost fields of a protobuf message, for reading it in pieces.
+//! Numbers as files hold them, and the outermost fields of a protobuf message.
 
 use std::io::{self, BufRead, Read};
 
-use flowstone_tensor::{Error, Result, bail, error};
+use flowstone_tensor::{DType, Error, Result, bail, error};
 
 /// How a field's value is laid out.
 pub(crate) mod layout {
@@ -25,6 +25,12 @@ pub(crate) fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
     let last = bytes.iter().take(10).position(|byte| byte & 0x80 == 0)?;
     let digits = bytes.split_off(..=last)?;
     Some(digits.iter().rev().fold(0, |value, digit| value << 7 | u64::from(digit & 0x7f)))
+}
+
+/// Turns numbers of the other byte order into ours.
+pub(crate) fn swap_bytes(bytes: &mut [u8], dtype: DType) {
+    let width = if dtype.is_complex() { dtype.size() / 2 } else { dtype.size() };
+    bytes.chunks_exact_mut(width).for_each(<[u8]>::reverse);
 }
 
 /// Appends the next field of `source` to `out`. Returns false at the end of the input.

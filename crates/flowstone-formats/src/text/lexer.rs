@@ -96,7 +96,9 @@ impl<'a> Lexer<'a> {
             b'f' => 12,
             b'r' => b'\r',
             plain @ (b'\\' | b'\'' | b'"' | b'?') => plain,
-            other => return Err(self.fault(&format!("unknown escape '\\{}'", other.escape_ascii()))),
+            other => {
+                return Err(self.fault(&format!("unknown escape '\\{}'", other.escape_ascii())));
+            }
         };
         value.push(byte);
         Ok(())

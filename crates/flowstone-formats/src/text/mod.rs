@@ -56,7 +56,12 @@ static TYPES: LazyLock<Types> = LazyLock::new(|| {
 });
 
 impl Types {
-    fn add(&mut self, scope: &str, messages: Vec<DescriptorProto>, enums: Vec<EnumDescriptorProto>) {
+    fn add(
+        &mut self,
+        scope: &str,
+        messages: Vec<DescriptorProto>,
+        enums: Vec<EnumDescriptorProto>,
+    ) {
         self.enums.extend(enums.into_iter().map(|e| (format!("{scope}.{}", e.name()), e)));
         for message in messages {
             let name = format!("{scope}.{}", message.name());
@@ -102,7 +107,9 @@ impl Parser<'_> {
         let field = message.field.iter().find(|field| field.name() == name);
         if field.is_none() && !message.reserved_name.iter().any(|skipped| skipped == name) {
             let hint = did_you_mean(name, message.field.iter().map(|field| field.name()));
-            return Err(self.lexer.fault(&format!("{} has no field '{name}'{hint}", message.name())));
+            return Err(self
+                .lexer
+                .fault(&format!("{} has no field '{name}'{hint}", message.name())));
         }
         Ok(field)
     }
@@ -122,7 +129,8 @@ impl Parser<'_> {
     }
 
     fn message(&mut self, descriptor: Option<&DescriptorProto>) -> Result<Vec<u8>> {
-        let close = if self.lexer.eat(b'<') { b'>' } else { self.lexer.expect(b'{').map(|()| b'}')? };
+        let close =
+            if self.lexer.eat(b'<') { b'>' } else { self.lexer.expect(b'{').map(|()| b'}')? };
         self.depth += 1;
         if self.depth > MAX_DEPTH {
             return Err(self.lexer.fault(&format!("messages are nested over {MAX_DEPTH} deep")));
@@ -155,7 +163,8 @@ impl Parser<'_> {
             _ => {
                 let word = self.lexer.word("a value")?;
                 put_scalar(out, field, word).ok_or_else(|| {
-                    self.lexer.fault(&format!("'{word}' is not a valid value of '{}'", field.name()))
+                    self.lexer
+                        .fault(&format!("'{word}' is not a valid value of '{}'", field.name()))
                 })?;
             }
         }
@@ -227,7 +236,10 @@ mod tests {
     fn a_fault_is_named() {
         let deep = "debug_info {".to_owned() + &"a {".repeat(10_000);
         let cases = [
-            ("node {\n inptu: 'x' }", "line 2: NodeDef has no field 'inptu'; did you mean 'input'?"),
+            (
+                "node {\n inptu: 'x' }",
+                "line 2: NodeDef has no field 'inptu'; did you mean 'input'?",
+            ),
             ("node { name: x }", "line 1: expected a quoted string, got 'x'"),
             ("node { name: 'x", "truncated"),
             ("versions { producer: 4294967296 }", "not a valid value of 'producer'"),
