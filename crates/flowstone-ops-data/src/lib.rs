@@ -2,7 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+mod checkpoint;
+mod file;
+
 use flowstone_runtime::Registry;
 
 /// Adds this crate's ops.
-pub fn register(_registry: &mut Registry) {}
+pub fn register(registry: &mut Registry) {
+    checkpoint::register(registry);
+    file::register(registry);
+}
