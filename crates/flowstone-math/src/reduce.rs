@@ -186,25 +186,28 @@ pub(crate) fn fold_row<V: Vector>(row: &[f32], identity: f32, combine: impl Fn(V
         }
     }
     let mut total = combine(combine(totals[0], totals[1]), combine(totals[2], totals[3]));
-    for part in groups.remainder().chunks(V::LANES) {
-        total = combine(total, V::load_padded(part, identity));
+    let mut parts = groups.remainder().chunks_exact(V::LANES);
+    for part in &mut parts {
+        total = combine(total, V::load(part));
     }
-    total
+    match parts.remainder() {
+        [] => total,
+        part => combine(total, V::load_padded(part, identity)),
+    }
 }
 
 multiversion! {
     /// Reduces rows of `len` values that start `row_step` apart. A mean is left as a sum.
     pub(crate) fn reduce_rows<V>(op: Reduction, src: &[f32], len: usize, row_step: usize, dst: &mut [f32]) {
-        for (row, result) in dst.iter_mut().enumerate() {
-            let row = &src[row * row_step..][..len];
-            let total = with_combiner!(op, combine => fold_row(row, op.identity(), combine));
+        with_combiner!(op, combine => for (row, result) in dst.iter_mut().enumerate() {
+            let total = fold_row(&src[row * row_step..][..len], op.identity(), combine);
             *result = match op {
                 Reduction::Sum | Reduction::Mean => total.sum(),
                 _ if V::any(total.is_nan()) => f32::NAN,
                 Reduction::Max => total.reduce_max(),
                 Reduction::Min => total.reduce_min(),
             };
-        }
+        })
     }
 }
 

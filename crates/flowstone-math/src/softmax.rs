@@ -1,5 +1,6 @@
 //! Softmax and its logarithm along the rows of an `f32` matrix.
 
+use crate::elementwise::{Operand, Unary, unary};
 use crate::pool;
 use crate::reduce::{ROW_BLOCK, fold_row};
 use crate::simd::{Vector, multiversion};
@@ -30,67 +31,108 @@ fn in_parallel(rows: fn(&mut [f32], usize), src: Option<&[f32]>, len: usize, dst
     });
 }
 
-/// Subtracts the row's maximum from it, and returns the sum of the exponentials of the differences.
-/// The row is left holding the exponentials if `KEEP_EXP`, and otherwise the differences.
+/// Rows that go through each pass together, so that their latencies overlap.
+const BATCH: usize = 16;
+
+/// Replaces each vector of a row, which holds at least one, with `f` of it.
+///
+/// The last vector overlaps the one before it rather than being masked, since a masked store stalls
+/// loads near it. `f` also gets the mask of the lanes that are new.
 #[inline(always)]
-fn shift_and_sum<V: Vector, const KEEP_EXP: bool>(row: &mut [f32]) -> f32 {
-    let max = fold_row(
-        row,
-        f32::NEG_INFINITY,
-        #[inline(always)]
-        |a: V, b| b.max(a),
-    );
-    let max = V::splat(max.reduce_max());
-    let mut sum = 0.0;
-    for block in row.chunks_mut(ROW_BLOCK) {
+fn update<V: Vector>(row: &mut [f32], mut f: impl FnMut(V, Option<V::Mask>) -> V) {
+    let (last_start, overlap) = (row.len() - V::LANES, row.len().wrapping_neg() % V::LANES);
+    let last = V::load(&row[last_start..]);
+    for part in row.chunks_exact_mut(V::LANES) {
+        f(V::load(part), None).store(part);
+    }
+    if overlap > 0 {
+        let is_new = V::lane_indices().ge(V::splat(overlap as f32));
+        f(last, Some(is_new)).store(&mut row[last_start..]);
+    }
+}
+
+/// Subtracts `max` from a row, and returns the sum of the exponentials of the differences. The row
+/// is left holding the differences if `LOG`, and otherwise the exponentials.
+#[inline(always)]
+fn shift_and_sum<V: Vector, const LOG: bool>(row: &mut [f32], max: f32) -> f32 {
+    let (blocks, mut rest, mut sum) = (row.len().div_ceil(ROW_BLOCK), row, 0.0);
+    for left in (1..=blocks).rev() {
+        let (block, after) =
+            rest.split_at_mut(if left == 1 { rest.len() } else { rest.len() / left });
         let mut total = V::zero();
-        let mut parts = block.chunks_exact_mut(V::LANES);
-        for part in &mut parts {
-            let shifted = V::load(part) - max;
-            let e = exp_nonpositive(shifted);
-            total = total + e;
-            if KEEP_EXP { e } else { shifted }.store(part);
-        }
-        let part = parts.into_remainder();
-        if !part.is_empty() {
-            let shifted = V::load_padded(part, f32::NEG_INFINITY) - max;
-            let e = exp_nonpositive(shifted);
-            total = total + e;
-            if KEEP_EXP { e } else { shifted }.store_partial(part);
-        }
-        sum += f64::from(total.sum());
+        update(
+            block,
+            #[inline(always)]
+            |x: V, is_new| {
+                let shifted = x - V::splat(max);
+                let e = exp_nonpositive(shifted);
+                total = total
+                    + if let Some(is_new) = is_new { V::select(is_new, e, V::zero()) } else { e };
+                if LOG { shifted } else { e }
+            },
+        );
+        (sum, rest) = (sum + f64::from(total.sum()), after);
     }
     sum as f32
 }
 
-/// Replaces each `x` of the row with `x * scale + offset`.
 #[inline(always)]
-fn rescale<V: Vector>(row: &mut [f32], scale: f32, offset: f32) {
-    let (scale, offset) = (V::splat(scale), V::splat(offset));
-    let mut parts = row.chunks_exact_mut(V::LANES);
-    for part in &mut parts {
-        V::load(part).mul_add(scale, offset).store(part);
+fn wide_rows<V: Vector, const LOG: bool>(rows: &mut [f32], len: usize) {
+    for rows in rows.chunks_mut(len * (4096 / len).clamp(1, BATCH)) {
+        let mut summaries = [0.0; BATCH];
+        for (row, max) in rows.chunks(len).zip(&mut summaries) {
+            let lanes = fold_row(
+                row,
+                f32::NEG_INFINITY,
+                #[inline(always)]
+                |a: V, b| b.max(a),
+            );
+            *max = lanes.reduce_max();
+        }
+        for (row, summary) in rows.chunks_mut(len).zip(&mut summaries) {
+            let sum = shift_and_sum::<V, LOG>(row, *summary);
+            *summary = if LOG { sum.ln() } else { 1.0 / sum };
+        }
+        for (row, summary) in rows.chunks_mut(len).zip(summaries) {
+            update(
+                row,
+                #[inline(always)]
+                |x: V, _| if LOG { x - V::splat(summary) } else { x * V::splat(summary) },
+            );
+        }
     }
-    let part = parts.into_remainder();
-    V::load_partial(part).mul_add(scale, offset).store_partial(part);
+}
+
+/// Rows shorter than a vector share their exponentials' vectors.
+fn narrow_rows(rows: &mut [f32], len: usize, is_log: bool) {
+    let mut powers = [0.0; 256];
+    for rows in rows.chunks_mut(powers.len() / len * len) {
+        for row in rows.chunks_mut(len) {
+            let max = row.iter().fold(f32::NEG_INFINITY, |max, &x| if x > max { x } else { max });
+            row.iter_mut().for_each(|x| *x -= max);
+        }
+        let powers = &mut powers[..rows.len()];
+        unary(Unary::Exp, Operand::Values(rows), powers);
+        for (row, powers) in rows.chunks_mut(len).zip(powers.chunks(len)) {
+            let sum: f32 = powers.iter().sum();
+            let by = if is_log { sum.ln() } else { 1.0 / sum };
+            row.iter_mut()
+                .zip(powers)
+                .for_each(|(x, e)| *x = if is_log { *x - by } else { e * by });
+        }
+    }
 }
 
 multiversion! {
     /// Replaces each row of `len > 0` values with its softmax, on the calling thread.
     pub fn softmax_rows<V>(rows: &mut [f32], len: usize) {
-        for row in rows.chunks_mut(len) {
-            let sum = shift_and_sum::<V, true>(row);
-            rescale::<V>(row, 1.0 / sum, 0.0);
-        }
+        if len < V::LANES { narrow_rows(rows, len, false) } else { wide_rows::<V, false>(rows, len) }
     }
 }
 
 multiversion! {
     fn log_softmax_rows<V>(rows: &mut [f32], len: usize) {
-        for row in rows.chunks_mut(len) {
-            let sum = shift_and_sum::<V, false>(row);
-            rescale::<V>(row, 1.0, -sum.ln());
-        }
+        if len < V::LANES { narrow_rows(rows, len, true) } else { wide_rows::<V, true>(rows, len) }
     }
 }
 

@@ -5,14 +5,14 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
-use crate::simd::Vector;
+use crate::simd::{Arithmetic, Vector};
 
 /// `ln 2` in two parts; the first is short enough to multiply exactly by any exponent.
 const LN_2_HIGH: f32 = 355.0 / 512.0;
 const LN_2_LOW: f32 = -2.121_944_4e-4;
 
 #[inline(always)]
-fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
+fn polynomial<V: Arithmetic, const N: usize>(x: V, coefficients: [f32; N]) -> V {
     let mut sum = V::splat(coefficients[0]);
     for &coefficient in &coefficients[1..] {
         sum = sum.mul_add(x, V::splat(coefficient));
@@ -21,7 +21,7 @@ fn polynomial<V: Vector, const N: usize>(x: V, coefficients: [f32; N]) -> V {
 }
 
 #[inline(always)]
-fn clamp<V: Vector>(x: V, low: f32, high: f32) -> V {
+fn clamp<V: Arithmetic>(x: V, low: f32, high: f32) -> V {
     x.clamp(V::splat(low), V::splat(high))
 }
 
@@ -31,7 +31,7 @@ const ROUNDER: f32 = 12_582_912.0 + 127.0;
 
 /// Splits `e^x` into `2^n (1 + fraction)`. Returns `n + ROUNDER`, and the fraction.
 #[inline(always)]
-fn split_exp<V: Vector>(x: V) -> (V, V) {
+fn split_exp<V: Arithmetic>(x: V) -> (V, V) {
     let rounded = x.mul_add(V::splat(LOG2_E), V::splat(ROUNDER));
     let n = rounded - V::splat(ROUNDER);
     let r = n.neg_mul_add(V::splat(LN_2_LOW), n.neg_mul_add(V::splat(LN_2_HIGH), x));
@@ -41,7 +41,7 @@ fn split_exp<V: Vector>(x: V) -> (V, V) {
 
 /// `e^x`. Results below the normal range are zero, as in TensorFlow's kernels.
 #[inline(always)]
-pub fn exp<V: Vector>(x: V) -> V {
+pub fn exp<V: Arithmetic>(x: V) -> V {
     let (rounded, fraction) = split_exp(clamp(x, -86.9, 89.0));
     // The power is applied in two steps because 2^128 is not a float.
     let half_power = (rounded - V::splat(1.0)).shift_left(23);
@@ -51,7 +51,7 @@ pub fn exp<V: Vector>(x: V) -> V {
 
 /// `e^x` for `x <= 0`, which is cheaper than [`exp`].
 #[inline(always)]
-pub fn exp_nonpositive<V: Vector>(x: V) -> V {
+pub fn exp_nonpositive<V: Arithmetic>(x: V) -> V {
     // At the bound, the exponent's bits are all zero, and so is the result.
     let (rounded, fraction) = split_exp(V::splat(-88.0).max(x));
     let power = rounded.shift_left(23);
@@ -60,7 +60,7 @@ pub fn exp_nonpositive<V: Vector>(x: V) -> V {
 
 /// `e^x - 1`, accurate near zero.
 #[inline(always)]
-pub fn expm1<V: Vector>(x: V) -> V {
+pub fn expm1<V: Arithmetic>(x: V) -> V {
     let (rounded, fraction) = split_exp(clamp(x, -20.0, 89.0));
     let half_power = (rounded - V::splat(1.0)).shift_left(23);
     let half = fraction.mul_add(half_power, half_power - V::splat(0.5));
@@ -69,7 +69,7 @@ pub fn expm1<V: Vector>(x: V) -> V {
 
 /// The natural logarithm.
 #[inline(always)]
-pub fn log<V: Vector>(x: V) -> V {
+pub fn log<V: Arithmetic>(x: V) -> V {
     let subnormal = x.lt(V::splat(f32::MIN_POSITIVE));
     let normal = V::select(subnormal, x * V::splat(8_388_608.0), x);
     // Offsetting the bits puts the mantissa between the square roots of a half and of two.
@@ -100,7 +100,7 @@ pub fn log<V: Vector>(x: V) -> V {
 
 /// `ln(1 + x)`, accurate near zero.
 #[inline(always)]
-pub fn log1p<V: Vector>(x: V) -> V {
+pub fn log1p<V: Arithmetic>(x: V) -> V {
     let sum = x + V::splat(1.0);
     let exact = V::mask_or(sum.eq(V::splat(1.0)), x.eq(V::splat(f32::INFINITY)));
     // The ratio undoes the rounding of the sum.
@@ -109,7 +109,7 @@ pub fn log1p<V: Vector>(x: V) -> V {
 
 /// The hyperbolic tangent. Its magnitude never exceeds one.
 #[inline(always)]
-pub fn tanh<V: Vector>(x: V) -> V {
+pub fn tanh<V: Arithmetic>(x: V) -> V {
     // Past the fitted range the quotient grows beyond one, which the last clamp cuts off.
     let x = clamp(x, -12.0, 12.0);
     let z = x * x;
@@ -120,20 +120,20 @@ pub fn tanh<V: Vector>(x: V) -> V {
 
 /// The logistic function `1 / (1 + e^-x)`.
 #[inline(always)]
-pub fn sigmoid<V: Vector>(x: V) -> V {
+pub fn sigmoid<V: Arithmetic>(x: V) -> V {
     let (one, e) = (V::splat(1.0), exp_nonpositive(x.or(V::splat(-0.0))));
     V::select(x.lt(V::zero()), e, one) / (one + e)
 }
 
 /// `ln(1 + e^x)`.
 #[inline(always)]
-pub fn softplus<V: Vector>(x: V) -> V {
+pub fn softplus<V: Arithmetic>(x: V) -> V {
     V::zero().max(x) + log1p(exp_nonpositive(x.or(V::splat(-0.0))))
 }
 
 /// The error function. Its magnitude never exceeds one.
 #[inline(always)]
-pub fn erf<V: Vector>(x: V) -> V {
+pub fn erf<V: Arithmetic>(x: V) -> V {
     let x = clamp(x, -4.5, 4.5);
     let z = x * x;
     let slope = std::f32::consts::FRAC_2_SQRT_PI;
@@ -150,7 +150,7 @@ pub fn erf<V: Vector>(x: V) -> V {
 
 /// `1 - erf(x)`, accurate for large `x`.
 #[inline(always)]
-pub fn erfc<V: Vector>(x: V) -> V {
+pub fn erfc<V: Arithmetic>(x: V) -> V {
     let a = V::splat(10.0).min(x.abs());
     let p = polynomial(a, [0.032_798_316, 0.229_227_33, 0.731_622_04, 1.238_427_4, 1.0]);
     let q = polynomial(a, [0.058_132_805, 0.406_321_3, 1.325_402, 2.402_268_6, 2.366_807_2, 1.0]);

@@ -1,6 +1,6 @@
 //! What each elementwise function computes.
 
-use crate::simd::{Vector, multiversion};
+use crate::simd::{Arithmetic, multiversion};
 use crate::transcendental::{cos, erf, erfc, exp, expm1, log, log1p, sigmoid, sin, softplus, tanh};
 
 /// A function of one value.
@@ -78,6 +78,33 @@ macro_rules! each {
     }};
 }
 
+/// Expands to `$map!(x => value)` for a function that is costly but has no branch.
+macro_rules! with_costly {
+    ($op:expr, $map:ident, $otherwise:expr) => {{
+        let (zero, one) = (V::zero(), V::splat(1.0));
+        let (scale, depth) = (V::splat(Unary::SELU_SCALE as f32), V::splat(Unary::SELU_DEPTH as f32));
+        match $op {
+            Unary::Floor => $map!(x => x.floor()),
+            Unary::Ceil => $map!(x => x.ceil()),
+            Unary::Round => $map!(x => x.round()),
+            Unary::Sign => $map!(x => V::select(x.abs().gt(zero), one.copysign(x), x)),
+            Unary::Softsign => $map!(x => (x / (x.abs() + one))),
+            Unary::Exp => $map!(x => exp(x)),
+            Unary::Expm1 => $map!(x => expm1(x)),
+            Unary::Log => $map!(x => log(x)),
+            Unary::Log1p => $map!(x => log1p(x)),
+            Unary::Tanh => $map!(x => tanh(x)),
+            Unary::Sigmoid => $map!(x => sigmoid(x)),
+            Unary::Erf => $map!(x => erf(x)),
+            Unary::Erfc => $map!(x => erfc(x)),
+            Unary::Softplus => $map!(x => softplus(x)),
+            Unary::Elu => $map!(x => V::select(x.lt(zero), expm1(x), x)),
+            Unary::Selu => $map!(x => V::select(x.lt(zero), depth * expm1(x), scale * x)),
+            _ => $otherwise,
+        }
+    }};
+}
+
 impl Unary {
     /// SELU's slope above zero.
     pub const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
@@ -111,7 +138,7 @@ impl Unary {
 
     /// Applies the function to a block, unless it is costly. Returns whether it did.
     #[inline(always)]
-    pub(super) fn apply_cheap<V: Vector, const N: usize>(self, block: &mut [V; N]) -> bool {
+    pub(super) fn apply_cheap<V: Arithmetic, const N: usize>(self, block: &mut [V; N]) -> bool {
         match self {
             Unary::Neg => each!(block, x => -x),
             Unary::Abs => each!(block, x => x.abs()),
@@ -125,6 +152,19 @@ impl Unary {
             _ => return false,
         }
         true
+    }
+
+    /// The function of one vector, unless it needs a branch.
+    #[cfg(all(target_arch = "x86_64", unix))]
+    pub(super) fn apply<V: Arithmetic>(self, input: V) -> Option<V> {
+        macro_rules! of_input {
+            ($x:ident => $value:expr) => {{
+                let $x = input;
+                Some($value)
+            }};
+        }
+        let mut block = [input];
+        with_costly!(self, of_input, self.apply_cheap(&mut block).then_some(block[0]))
     }
 }
 
@@ -140,7 +180,7 @@ impl Binary {
 
     /// Applies the function to a block and to the vectors that `operand` gives.
     #[inline(always)]
-    pub(super) fn apply<V: Vector, const N: usize>(
+    pub(super) fn apply<V: Arithmetic, const N: usize>(
         self,
         block: &mut [V; N],
         operand: impl Fn(usize) -> V,
@@ -153,7 +193,10 @@ impl Binary {
             Binary::Div => each!(block, x, y = operand => x / y),
             Binary::Maximum => each!(block, x, y = operand => V::select(y.is_nan(), y, y.max(x))),
             Binary::Minimum => each!(block, x, y = operand => V::select(y.is_nan(), y, y.min(x))),
-            Binary::SquaredDifference => each!(block, x, y = operand => (x - y) * (x - y)),
+            Binary::SquaredDifference => each!(block, x, y = operand => {
+                let difference = x - y;
+                difference * difference
+            }),
             Binary::LeakyRelu => {
                 each!(block, x, slope = operand => V::select(x.gt(zero), x, x * slope))
             }
@@ -203,28 +246,10 @@ multiversion! {
                 }
             }};
         }
-        let (zero, one) = (V::zero(), V::splat(1.0));
-        let (scale, depth) = (V::splat(Unary::SELU_SCALE as f32), V::splat(Unary::SELU_DEPTH as f32));
         match op {
-            Unary::Floor => map!(x => x.floor()),
-            Unary::Ceil => map!(x => x.ceil()),
-            Unary::Round => map!(x => x.round()),
-            Unary::Sign => map!(x => V::select(x.abs().gt(zero), one.copysign(x), x)),
-            Unary::Softsign => map!(x => (x / (x.abs() + one))),
-            Unary::Exp => map!(x => exp(x)),
-            Unary::Expm1 => map!(x => expm1(x)),
-            Unary::Log => map!(x => log(x)),
-            Unary::Log1p => map!(x => log1p(x)),
-            Unary::Tanh => map!(x => tanh(x)),
-            Unary::Sigmoid => map!(x => sigmoid(x)),
-            Unary::Erf => map!(x => erf(x)),
-            Unary::Erfc => map!(x => erfc(x)),
-            Unary::Softplus => map!(x => softplus(x)),
-            Unary::Elu => map!(x => V::select(x.lt(zero), expm1(x), x)),
-            Unary::Selu => map!(x => V::select(x.lt(zero), depth * expm1(x), scale * x)),
             Unary::Sin => map!(x => sin(x)),
             Unary::Cos => map!(x => cos(x)),
-            cheap => unreachable!("{cheap:?} runs in registers"),
+            _ => with_costly!(op, map, unreachable!("{op:?} runs in registers")),
         }
     }
 }

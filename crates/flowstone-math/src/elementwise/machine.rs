@@ -26,6 +26,7 @@ pub(crate) enum Instruction {
 
 /// Where an operand's value for each row and column lies.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(crate) struct Stream {
     pub(crate) start: *mut f32,
     pub(crate) row_step: usize,

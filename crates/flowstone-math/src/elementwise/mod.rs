@@ -5,11 +5,13 @@
 
 mod functions;
 pub(crate) mod machine;
+#[cfg_attr(not(all(target_arch = "x86_64", unix)), path = "native/unavailable.rs")]
+pub(crate) mod native;
 
 pub use functions::{Binary, Unary};
 use machine::{Instruction, Stream};
 
-use crate::simd::{Portable, Vector};
+use crate::simd::{Arithmetic, Portable, Vector};
 
 /// An argument of an elementwise function.
 #[derive(Clone, Copy, Debug)]

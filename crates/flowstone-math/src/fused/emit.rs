@@ -1,10 +1,13 @@
 //! Gives each value a home, and writes each stage's instructions.
 
+use std::sync::OnceLock;
+
 use super::lower::{Program, View, Work, rows_of, width_of};
 use super::schedule::Schedule;
 use super::{Output, Plan};
 use crate::broadcast::{Walk, broadcast_strides};
-use crate::elementwise::machine::{Instruction, MAX_BLOCK};
+use crate::elementwise::machine::{Instruction, MAX_BLOCK, Stream};
+use crate::elementwise::native::Routine;
 use crate::reduce::Reduction;
 
 /// About how many values of its widest stage a phase makes at a time.
@@ -35,12 +38,28 @@ pub(super) struct Place {
     pub(super) is_scalar: bool,
 }
 
+impl Place {
+    /// How the place is walked, if its buffer begins at `start`.
+    #[inline]
+    pub(super) fn stream(&self, start: *mut f32) -> Stream {
+        let column_mask = if self.is_scalar || self.buffer == Buffer::Spill { 0 } else { !0 };
+        Stream { start: start.wrapping_add(self.offset), row_step: self.row_step, column_mask }
+    }
+}
+
+/// A stage's instructions, and their translation once there is one.
+#[derive(Debug)]
+pub(super) struct Code {
+    pub(super) instructions: Vec<Instruction>,
+    pub(super) native: OnceLock<Option<Routine>>,
+}
+
 /// The `u16` fields index the phase's places.
 #[derive(Debug)]
 pub(super) enum Stage {
     /// If `is_flat`, consecutive rows are contiguous in every operand, and run as one.
     Map {
-        code: Vec<Instruction>,
+        code: Code,
         width: usize,
         is_flat: bool,
         cost: usize,
@@ -192,7 +211,8 @@ impl<'a> Emitter<'a> {
         if let ([], [Stage::Map { width, is_flat: true, .. }]) =
             (&phase.setup[..], &mut phase.stages[..])
         {
-            *width *= std::mem::replace(&mut phase.rows, 1);
+            let rows = std::mem::replace(&mut phase.rows, 1);
+            (*width, phase.row_cost) = (*width * rows, phase.row_cost.saturating_mul(rows));
         }
         (phase.private_len <= MAX_SCRATCH).then_some(phase)
     }
@@ -272,6 +292,7 @@ impl<'a> Emitter<'a> {
             });
         let cost = quarter_cost / 4;
         self.phase.row_cost = self.phase.row_cost.saturating_add(cost.saturating_mul(width));
+        let code = Code { instructions: code, native: OnceLock::new() };
         Some(Stage::Map { code, width, is_flat, cost })
     }
 
@@ -294,7 +315,7 @@ impl<'a> Emitter<'a> {
         let dims = &self.program.steps[view.step].dims;
         let is_one_row = rows_of(dims).is_empty();
         let row_step = if is_one_row || buffer == Buffer::Spill { 0 } else { width_of(dims) };
-        let is_scalar = view.width == 1 && (width > 1 || is_one_row);
+        let is_scalar = view.width == 1 && (width > 1 || is_one_row) && buffer != Buffer::Spill;
         self.intern(Place { buffer, offset: offset + view.offset, row_step, is_scalar })
     }
 

@@ -7,15 +7,36 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 use smallvec::SmallVec;
 
 use super::Plan;
-use super::emit::{Buffer, Phase, Stage};
+use super::emit::{Buffer, Code, Phase, Stage};
 use crate::broadcast::gather;
 use crate::elementwise::Operand;
 use crate::elementwise::machine::{self, MAX_BLOCK, Stream};
+use crate::elementwise::native::Routine;
 use crate::pool;
 use crate::reduce::{Reduction, reduce_rows};
 use crate::softmax::softmax_rows;
 
 impl Plan {
+    /// The work of one run, in the pool's units.
+    pub fn cost(&self) -> usize {
+        let costs = self.phases.iter().map(|phase| phase.rows.saturating_mul(phase.row_cost));
+        costs.fold(0, usize::saturating_add)
+    }
+
+    /// Translates the elementwise stages to machine code, where the processor and the system allow.
+    /// Later runs are faster, and give the same bits.
+    pub fn compile(&self) {
+        for phase in &self.phases {
+            let layout = phase.places.iter().map(|place| place.stream(std::ptr::null_mut()));
+            let layout: Streams = layout.collect();
+            for stage in &phase.stages {
+                if let Stage::Map { code, .. } = stage {
+                    code.native.get_or_init(|| Routine::new(&code.instructions, &layout));
+                }
+            }
+        }
+    }
+
     /// Computes the outputs, in parallel if they are large.
     ///
     /// An input may be [`Operand::InPlace`] if an output [may overwrite](super::Output::may_overwrite)
@@ -93,12 +114,7 @@ impl Memory<'_> {
                 Buffer::Shared => (self.shared, row),
                 Buffer::Tile | Buffer::Spill => (private.start, 0),
             };
-            let column_mask = if place.is_scalar || place.buffer == Buffer::Spill { 0 } else { !0 };
-            let first = Stream {
-                start: start.wrapping_add(place.offset),
-                row_step: place.row_step,
-                column_mask,
-            };
+            let first = place.stream(start);
             Stream { start: first.at(row, column), ..first }
         }));
     }
@@ -130,11 +146,26 @@ impl Memory<'_> {
                             (Scratch::new(phase.private_len), Streams::new());
                         self.locate(phase, &private, 0, columns.start, &mut streams);
                         // SAFETY: the streams are the phase's places at columns that belong to this task.
-                        unsafe { machine::run(code, &streams, 1, columns.len()) };
+                        unsafe { code.run(&streams, 1, columns.len()) };
                     });
                 }
                 // SAFETY: the streams are the phase's places at its only row.
                 _ => unsafe { run_stage(stage, &streams, 0, 1) },
+            }
+        }
+    }
+}
+
+impl Code {
+    /// # Safety
+    /// As for [`machine::run`], with streams that are the phase's places.
+    #[inline]
+    unsafe fn run(&self, streams: &[Stream], rows: usize, columns: usize) {
+        // SAFETY: the caller vouches for the streams, and the routine was made for their layout.
+        unsafe {
+            match self.native.get() {
+                Some(Some(routine)) => routine.run(streams, rows, columns),
+                _ => machine::run(&self.instructions, streams, rows, columns),
             }
         }
     }
@@ -149,10 +180,8 @@ unsafe fn run_stage(stage: &Stage, streams: &[Stream], first: usize, rows: usize
     // SAFETY: the plan sized each place for its stage. Only a map may write where it reads.
     unsafe {
         match *stage {
-            Stage::Map { ref code, width, is_flat: true, .. } => {
-                machine::run(code, streams, 1, rows * width)
-            }
-            Stage::Map { ref code, width, .. } => machine::run(code, streams, rows, width),
+            Stage::Map { ref code, width, is_flat: true, .. } => code.run(streams, 1, rows * width),
+            Stage::Map { ref code, width, .. } => code.run(streams, rows, width),
             Stage::Gather { ref walk, from, from_len, to, width } => {
                 // The source has rows of its own, so undo the move to this tile's first row.
                 let start = stream(from).start.wrapping_sub(first * stream(from).row_step);

@@ -128,6 +128,9 @@ fn check_random_expression(dice: &mut Dice) {
         (0..dice.below(3)).map(|_| dice.below(known.len())).chain([known.len() - 1]).collect();
     let shapes: Vec<&[usize]> = inputs.iter().map(|input| &input.dims[..]).collect();
     let plan = Plan::new(&expression, &shapes).expect("the expression suits fusion");
+    if dice.below(2) == 0 {
+        plan.compile();
+    }
     let mut operands: Vec<_> = inputs.iter().map(|input| Operand::Values(&input.values)).collect();
     let mut buffer = |output: &Output| match output.may_overwrite.filter(|_| dice.below(2) == 0) {
         Some(input) => {

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::vector::{Vector, intrinsics, operators};
+use super::vector::{Arithmetic, Vector, intrinsics, operators};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(pub(crate) __m256);
@@ -19,34 +19,8 @@ impl Avx2 {
     }
 }
 
-impl Vector for Avx2 {
-    const LANES: usize = 8;
-    const REGISTERS: usize = 16;
+impl Arithmetic for Avx2 {
     type Mask = __m256;
-
-    #[inline(always)]
-    unsafe fn read(from: *const f32) -> Self {
-        // SAFETY: the caller vouches for the address.
-        Self(unsafe { _mm256_loadu_ps(from) })
-    }
-
-    #[inline(always)]
-    unsafe fn write(self, to: *mut f32) {
-        // SAFETY: the caller vouches for the address.
-        unsafe { _mm256_storeu_ps(to, self.0) }
-    }
-
-    #[inline(always)]
-    unsafe fn read_partial(from: *const f32, len: usize) -> Self {
-        // SAFETY: lanes outside the mask are not read.
-        Self(unsafe { _mm256_maskload_ps(from, Self::first(len)) })
-    }
-
-    #[inline(always)]
-    unsafe fn write_partial(self, to: *mut f32, len: usize) {
-        // SAFETY: lanes outside the mask are not written.
-        unsafe { _mm256_maskstore_ps(to, Self::first(len), self.0) }
-    }
 
     intrinsics! {
         fn splat(value: f32) -> Self { Self(_mm256_set1_ps(value)) }
@@ -78,6 +52,38 @@ impl Vector for Avx2 {
         fn mask_and(a: Self::Mask, b: Self::Mask) -> Self::Mask { _mm256_and_ps(a, b) }
         fn mask_or(a: Self::Mask, b: Self::Mask) -> Self::Mask { _mm256_or_ps(a, b) }
         fn mask_not(mask: Self::Mask) -> Self::Mask { _mm256_xor_ps(mask, Self::splat_bits(!0).0) }
+    }
+}
+
+impl Vector for Avx2 {
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+
+    #[inline(always)]
+    unsafe fn read(from: *const f32) -> Self {
+        // SAFETY: the caller vouches for the address.
+        Self(unsafe { _mm256_loadu_ps(from) })
+    }
+
+    #[inline(always)]
+    unsafe fn write(self, to: *mut f32) {
+        // SAFETY: the caller vouches for the address.
+        unsafe { _mm256_storeu_ps(to, self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_partial(from: *const f32, len: usize) -> Self {
+        // SAFETY: lanes outside the mask are not read.
+        Self(unsafe { _mm256_maskload_ps(from, Self::first(len)) })
+    }
+
+    #[inline(always)]
+    unsafe fn write_partial(self, to: *mut f32, len: usize) {
+        // SAFETY: lanes outside the mask are not written.
+        unsafe { _mm256_maskstore_ps(to, Self::first(len), self.0) }
+    }
+
+    intrinsics! {
         fn mask_bits(mask: Self::Mask) -> u32 { _mm256_movemask_ps(mask) as u32 }
         fn interleave(self, other: Self) -> (Self, Self) {
             let (low, high) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));

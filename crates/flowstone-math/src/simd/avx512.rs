@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::vector::{Vector, intrinsics, operators};
+use super::vector::{Arithmetic, Vector, intrinsics, operators};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(pub(crate) __m512);
@@ -17,34 +17,8 @@ impl Avx512 {
     }
 }
 
-impl Vector for Avx512 {
-    const LANES: usize = 16;
-    const REGISTERS: usize = 32;
+impl Arithmetic for Avx512 {
     type Mask = __mmask16;
-
-    #[inline(always)]
-    unsafe fn read(from: *const f32) -> Self {
-        // SAFETY: the caller vouches for the address.
-        Self(unsafe { _mm512_loadu_ps(from) })
-    }
-
-    #[inline(always)]
-    unsafe fn write(self, to: *mut f32) {
-        // SAFETY: the caller vouches for the address.
-        unsafe { _mm512_storeu_ps(to, self.0) }
-    }
-
-    #[inline(always)]
-    unsafe fn read_partial(from: *const f32, len: usize) -> Self {
-        // SAFETY: lanes outside the mask are not read.
-        Self(unsafe { _mm512_maskz_loadu_ps(Self::first(len), from) })
-    }
-
-    #[inline(always)]
-    unsafe fn write_partial(self, to: *mut f32, len: usize) {
-        // SAFETY: lanes outside the mask are not written.
-        unsafe { _mm512_mask_storeu_ps(to, Self::first(len), self.0) }
-    }
 
     intrinsics! {
         fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
@@ -76,6 +50,38 @@ impl Vector for Avx512 {
         fn mask_and(a: Self::Mask, b: Self::Mask) -> Self::Mask { a & b }
         fn mask_or(a: Self::Mask, b: Self::Mask) -> Self::Mask { a | b }
         fn mask_not(mask: Self::Mask) -> Self::Mask { !mask }
+    }
+}
+
+impl Vector for Avx512 {
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
+
+    #[inline(always)]
+    unsafe fn read(from: *const f32) -> Self {
+        // SAFETY: the caller vouches for the address.
+        Self(unsafe { _mm512_loadu_ps(from) })
+    }
+
+    #[inline(always)]
+    unsafe fn write(self, to: *mut f32) {
+        // SAFETY: the caller vouches for the address.
+        unsafe { _mm512_storeu_ps(to, self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_partial(from: *const f32, len: usize) -> Self {
+        // SAFETY: lanes outside the mask are not read.
+        Self(unsafe { _mm512_maskz_loadu_ps(Self::first(len), from) })
+    }
+
+    #[inline(always)]
+    unsafe fn write_partial(self, to: *mut f32, len: usize) {
+        // SAFETY: lanes outside the mask are not written.
+        unsafe { _mm512_mask_storeu_ps(to, Self::first(len), self.0) }
+    }
+
+    intrinsics! {
         fn mask_bits(mask: Self::Mask) -> u32 { mask.into() }
         fn interleave(self, other: Self) -> (Self, Self) {
             let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);

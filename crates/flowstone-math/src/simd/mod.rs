@@ -20,7 +20,7 @@ use std::sync::OnceLock;
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
-pub use vector::{MAX_LANES, Vector};
+pub use vector::{Arithmetic, MAX_LANES, Vector};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
 

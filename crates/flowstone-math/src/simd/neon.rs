@@ -2,7 +2,7 @@
 
 use std::arch::aarch64::*;
 
-use super::vector::{Vector, intrinsics, operators};
+use super::vector::{Arithmetic, Vector, intrinsics, operators};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(pub(crate) float32x4_t);
@@ -16,22 +16,8 @@ impl Neon {
     }
 }
 
-impl Vector for Neon {
-    const LANES: usize = 4;
-    const REGISTERS: usize = 32;
+impl Arithmetic for Neon {
     type Mask = uint32x4_t;
-
-    #[inline(always)]
-    unsafe fn read(from: *const f32) -> Self {
-        // SAFETY: the caller vouches for the address.
-        Self(unsafe { vld1q_f32(from) })
-    }
-
-    #[inline(always)]
-    unsafe fn write(self, to: *mut f32) {
-        // SAFETY: the caller vouches for the address.
-        unsafe { vst1q_f32(to, self.0) }
-    }
 
     intrinsics! {
         fn splat(value: f32) -> Self { Self(vdupq_n_f32(value)) }
@@ -50,7 +36,6 @@ impl Vector for Neon {
         fn mask_and(a: Self::Mask, b: Self::Mask) -> Self::Mask { vandq_u32(a, b) }
         fn mask_or(a: Self::Mask, b: Self::Mask) -> Self::Mask { vorrq_u32(a, b) }
         fn mask_not(mask: Self::Mask) -> Self::Mask { vmvnq_u32(mask) }
-        fn mask_bits(mask: Self::Mask) -> u32 { vaddvq_u32(vandq_u32(mask, vld1q_u32([1, 2, 4, 8].as_ptr()))) }
         fn and(self, other: Self) -> Self { Self::from_ints(vandq_u32(self.ints(), other.ints())) }
         fn or(self, other: Self) -> Self { Self::from_ints(vorrq_u32(self.ints(), other.ints())) }
         fn xor(self, other: Self) -> Self { Self::from_ints(veorq_u32(self.ints(), other.ints())) }
@@ -62,6 +47,27 @@ impl Vector for Neon {
         }
         fn to_int(self) -> Self { Self(vreinterpretq_f32_s32(vcvtnq_s32_f32(self.0))) }
         fn int_to_float(self) -> Self { Self(vcvtq_f32_s32(vreinterpretq_s32_f32(self.0))) }
+    }
+}
+
+impl Vector for Neon {
+    const LANES: usize = 4;
+    const REGISTERS: usize = 32;
+
+    #[inline(always)]
+    unsafe fn read(from: *const f32) -> Self {
+        // SAFETY: the caller vouches for the address.
+        Self(unsafe { vld1q_f32(from) })
+    }
+
+    #[inline(always)]
+    unsafe fn write(self, to: *mut f32) {
+        // SAFETY: the caller vouches for the address.
+        unsafe { vst1q_f32(to, self.0) }
+    }
+
+    intrinsics! {
+        fn mask_bits(mask: Self::Mask) -> u32 { vaddvq_u32(vandq_u32(mask, vld1q_u32([1, 2, 4, 8].as_ptr()))) }
         fn interleave(self, other: Self) -> (Self, Self) {
             (Self(vzip1q_f32(self.0, other.0)), Self(vzip2q_f32(self.0, other.0)))
         }

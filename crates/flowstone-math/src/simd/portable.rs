@@ -1,6 +1,6 @@
 //! Four lanes in plain Rust: the fallback, and the twin that the others are tested against.
 
-use super::vector::{Vector, intrinsics, operators};
+use super::vector::{Arithmetic, Vector, intrinsics, operators};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable([f32; 4]);
@@ -29,23 +29,9 @@ impl Portable {
     }
 }
 
-impl Vector for Portable {
-    const LANES: usize = 4;
-    const REGISTERS: usize = 16;
+impl Arithmetic for Portable {
     /// All ones in a set lane.
     type Mask = Self;
-
-    #[inline(always)]
-    unsafe fn read(from: *const f32) -> Self {
-        // SAFETY: the caller vouches for the address.
-        Self(unsafe { *from.cast() })
-    }
-
-    #[inline(always)]
-    unsafe fn write(self, to: *mut f32) {
-        // SAFETY: the caller vouches for the address.
-        unsafe { *to.cast() = self.0 }
-    }
 
     intrinsics! {
         fn splat(value: f32) -> Self { Self([value; 4]) }
@@ -64,7 +50,6 @@ impl Vector for Portable {
         fn mask_and(a: Self, b: Self) -> Self { a.and(b) }
         fn mask_or(a: Self, b: Self) -> Self { a.or(b) }
         fn mask_not(mask: Self) -> Self { mask.xor(Self::splat_bits(!0)) }
-        fn mask_bits(mask: Self) -> u32 { (0..4).map(|lane| (mask.0[lane].to_bits() & 1) << lane).sum() }
         fn and(self, other: Self) -> Self { self.zip_bits(other, |x, y| x & y) }
         fn or(self, other: Self) -> Self { self.zip_bits(other, |x, y| x | y) }
         fn xor(self, other: Self) -> Self { self.zip_bits(other, |x, y| x ^ y) }
@@ -74,6 +59,27 @@ impl Vector for Portable {
         fn shift_right(self, places: u32) -> Self { self.map(|x| f32::from_bits(x.to_bits() >> places)) }
         fn to_int(self) -> Self { self.map(|x| f32::from_bits(x.round_ties_even() as i32 as u32)) }
         fn int_to_float(self) -> Self { self.map(|x| x.to_bits() as i32 as f32) }
+    }
+}
+
+impl Vector for Portable {
+    const LANES: usize = 4;
+    const REGISTERS: usize = 16;
+
+    #[inline(always)]
+    unsafe fn read(from: *const f32) -> Self {
+        // SAFETY: the caller vouches for the address.
+        Self(unsafe { *from.cast() })
+    }
+
+    #[inline(always)]
+    unsafe fn write(self, to: *mut f32) {
+        // SAFETY: the caller vouches for the address.
+        unsafe { *to.cast() = self.0 }
+    }
+
+    intrinsics! {
+        fn mask_bits(mask: Self) -> u32 { (0..4).map(|lane| (mask.0[lane].to_bits() & 1) << lane).sum() }
         fn interleave(self, other: Self) -> (Self, Self) {
             let (a, b) = (self.0, other.0);
             (Self([a[0], b[0], a[1], b[1]]), Self([a[2], b[2], a[3], b[3]]))

@@ -5,8 +5,8 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 /// The most lanes that any vector has.
 pub const MAX_LANES: usize = 16;
 
-/// A register of `f32` lanes. The integer operations treat each lane's bits as an `i32`.
-pub trait Vector:
+/// Operations that treat each `f32` lane alone. The integer operations treat its bits as an `i32`.
+pub trait Arithmetic:
     Copy
     + Add<Output = Self>
     + Sub<Output = Self>
@@ -14,15 +14,118 @@ pub trait Vector:
     + Div<Output = Self>
     + Neg<Output = Self>
 {
-    /// The number of lanes.
-    const LANES: usize;
-    /// The number of vector registers.
-    const REGISTERS: usize;
     /// One truth value for each lane.
     type Mask: Copy;
 
     /// `value` in every lane.
     fn splat(value: f32) -> Self;
+    /// `self * factor + addend`, rounded once except in the portable twin.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `addend - self * factor`, rounded once except in the portable twin.
+    fn neg_mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `if self < other { self } else { other }`: a NaN on either side gives `other`.
+    fn min(self, other: Self) -> Self;
+    /// `if self > other { self } else { other }`: a NaN on either side gives `other`.
+    fn max(self, other: Self) -> Self;
+    /// The square root.
+    fn sqrt(self) -> Self;
+    /// The nearest integer, with ties to even.
+    fn round(self) -> Self;
+    /// The largest integer not above.
+    fn floor(self) -> Self;
+    /// The smallest integer not below.
+    fn ceil(self) -> Self;
+
+    /// Where `self == other`.
+    fn eq(self, other: Self) -> Self::Mask;
+    /// Where `self < other`.
+    fn lt(self, other: Self) -> Self::Mask;
+    /// Where `self <= other`.
+    fn le(self, other: Self) -> Self::Mask;
+    /// `yes` where the mask is set, and `no` elsewhere.
+    fn select(mask: Self::Mask, yes: Self, no: Self) -> Self;
+    /// Where both are set.
+    fn mask_and(a: Self::Mask, b: Self::Mask) -> Self::Mask;
+    /// Where either is set.
+    fn mask_or(a: Self::Mask, b: Self::Mask) -> Self::Mask;
+    /// Where the mask is clear.
+    fn mask_not(mask: Self::Mask) -> Self::Mask;
+
+    /// Bitwise and.
+    fn and(self, other: Self) -> Self;
+    /// Bitwise or.
+    fn or(self, other: Self) -> Self;
+    /// Bitwise exclusive or.
+    fn xor(self, other: Self) -> Self;
+    /// Wrapping integer addition.
+    fn int_add(self, other: Self) -> Self;
+    /// Wrapping integer subtraction.
+    fn int_sub(self, other: Self) -> Self;
+    /// Shifts each lane's bits left by fewer than 32 places.
+    fn shift_left(self, places: u32) -> Self;
+    /// Shifts each lane's bits right by fewer than 32 places, filling with zeros.
+    fn shift_right(self, places: u32) -> Self;
+    /// Converts to the nearest `i32`, with ties to even. Out of range, the result is unspecified.
+    fn to_int(self) -> Self;
+    /// Converts lanes that hold `i32` values to floats.
+    fn int_to_float(self) -> Self;
+
+    /// Zero in every lane.
+    #[inline(always)]
+    fn zero() -> Self {
+        Self::splat(0.0)
+    }
+
+    /// The bit pattern `bits` in every lane.
+    #[inline(always)]
+    fn splat_bits(bits: u32) -> Self {
+        Self::splat(f32::from_bits(bits))
+    }
+
+    /// The absolute value.
+    #[inline(always)]
+    fn abs(self) -> Self {
+        self.and(Self::splat_bits(0x7fff_ffff))
+    }
+
+    /// The magnitude of `self` with the sign of `sign`.
+    #[inline(always)]
+    fn copysign(self, sign: Self) -> Self {
+        self.abs().or(sign.and(Self::splat(-0.0)))
+    }
+
+    /// Limits each lane to `low..=high`, and keeps NaN.
+    #[inline(always)]
+    fn clamp(self, low: Self, high: Self) -> Self {
+        high.min(low.max(self))
+    }
+
+    /// Where `self > other`.
+    #[inline(always)]
+    fn gt(self, other: Self) -> Self::Mask {
+        other.lt(self)
+    }
+
+    /// Where `self >= other`.
+    #[inline(always)]
+    fn ge(self, other: Self) -> Self::Mask {
+        other.le(self)
+    }
+
+    /// Where the lane is NaN.
+    #[inline(always)]
+    fn is_nan(self) -> Self::Mask {
+        Self::mask_not(self.eq(self))
+    }
+}
+
+/// A register of `f32` lanes.
+pub trait Vector: Arithmetic {
+    /// The number of lanes.
+    const LANES: usize;
+    /// The number of vector registers.
+    const REGISTERS: usize;
+
     /// Loads from an address of any alignment.
     ///
     /// # Safety
@@ -56,59 +159,8 @@ pub trait Vector:
         unsafe { to.copy_from_nonoverlapping(self.to_array().as_ptr(), len) }
     }
 
-    /// `self * factor + addend`, rounded once except in the portable twin.
-    fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// `addend - self * factor`, rounded once except in the portable twin.
-    fn neg_mul_add(self, factor: Self, addend: Self) -> Self;
-    /// `if self < other { self } else { other }`: a NaN on either side gives `other`.
-    fn min(self, other: Self) -> Self;
-    /// `if self > other { self } else { other }`: a NaN on either side gives `other`.
-    fn max(self, other: Self) -> Self;
-    /// The square root.
-    fn sqrt(self) -> Self;
-    /// The nearest integer, with ties to even.
-    fn round(self) -> Self;
-    /// The largest integer not above.
-    fn floor(self) -> Self;
-    /// The smallest integer not below.
-    fn ceil(self) -> Self;
-
-    /// Where `self == other`.
-    fn eq(self, other: Self) -> Self::Mask;
-    /// Where `self < other`.
-    fn lt(self, other: Self) -> Self::Mask;
-    /// Where `self <= other`.
-    fn le(self, other: Self) -> Self::Mask;
-    /// `yes` where the mask is set, and `no` elsewhere.
-    fn select(mask: Self::Mask, yes: Self, no: Self) -> Self;
-    /// Where both are set.
-    fn mask_and(a: Self::Mask, b: Self::Mask) -> Self::Mask;
-    /// Where either is set.
-    fn mask_or(a: Self::Mask, b: Self::Mask) -> Self::Mask;
-    /// Where the mask is clear.
-    fn mask_not(mask: Self::Mask) -> Self::Mask;
     /// The mask as an integer, with lane zero in the lowest bit.
     fn mask_bits(mask: Self::Mask) -> u32;
-
-    /// Bitwise and.
-    fn and(self, other: Self) -> Self;
-    /// Bitwise or.
-    fn or(self, other: Self) -> Self;
-    /// Bitwise exclusive or.
-    fn xor(self, other: Self) -> Self;
-    /// Wrapping integer addition.
-    fn int_add(self, other: Self) -> Self;
-    /// Wrapping integer subtraction.
-    fn int_sub(self, other: Self) -> Self;
-    /// Shifts each lane's bits left by fewer than 32 places.
-    fn shift_left(self, places: u32) -> Self;
-    /// Shifts each lane's bits right by fewer than 32 places, filling with zeros.
-    fn shift_right(self, places: u32) -> Self;
-    /// Converts to the nearest `i32`, with ties to even. Out of range, the result is unspecified.
-    fn to_int(self) -> Self;
-    /// Converts lanes that hold `i32` values to floats.
-    fn int_to_float(self) -> Self;
-
     /// Alternates the lanes of `self` and `other`: their low halves, then their high halves.
     fn interleave(self, other: Self) -> (Self, Self);
 
@@ -132,18 +184,6 @@ pub trait Vector:
                 (rows[2 * i], rows[2 * i + 1]) = before[i].interleave(before[i + Self::LANES / 2]);
             }
         }
-    }
-
-    /// Zero in every lane.
-    #[inline(always)]
-    fn zero() -> Self {
-        Self::splat(0.0)
-    }
-
-    /// The bit pattern `bits` in every lane.
-    #[inline(always)]
-    fn splat_bits(bits: u32) -> Self {
-        Self::splat(f32::from_bits(bits))
     }
 
     /// Loads the first `LANES` values. Panics if there are fewer.
@@ -193,42 +233,6 @@ pub trait Vector:
     #[inline(always)]
     fn lane_indices() -> Self {
         Self::load(&[0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.])
-    }
-
-    /// The absolute value.
-    #[inline(always)]
-    fn abs(self) -> Self {
-        self.and(Self::splat_bits(0x7fff_ffff))
-    }
-
-    /// The magnitude of `self` with the sign of `sign`.
-    #[inline(always)]
-    fn copysign(self, sign: Self) -> Self {
-        self.abs().or(sign.and(Self::splat(-0.0)))
-    }
-
-    /// Limits each lane to `low..=high`, and keeps NaN.
-    #[inline(always)]
-    fn clamp(self, low: Self, high: Self) -> Self {
-        high.min(low.max(self))
-    }
-
-    /// Where `self > other`.
-    #[inline(always)]
-    fn gt(self, other: Self) -> Self::Mask {
-        other.lt(self)
-    }
-
-    /// Where `self >= other`.
-    #[inline(always)]
-    fn ge(self, other: Self) -> Self::Mask {
-        other.le(self)
-    }
-
-    /// Where the lane is NaN.
-    #[inline(always)]
-    fn is_nan(self) -> Self::Mask {
-        Self::mask_not(self.eq(self))
     }
 
     /// Whether any lane is set.
