@@ -3,6 +3,7 @@
 use flowstone_math::elementwise::{self, Binary, Operand};
 use flowstone_math::pool;
 use flowstone_runtime::prelude::*;
+use num_traits::FromPrimitive;
 
 /// Whether a value is added or subtracted.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,6 +42,17 @@ pub(crate) fn accumulate(total: &mut Tensor, sign: Sign, value: &Tensor) -> Resu
             }
         });
     }
+    Ok(())
+}
+
+/// Turns a sum of `count` tensors into their mean. Integers are truncated.
+pub(crate) fn divide(total: &mut Tensor, count: i32) -> Result<()> {
+    dispatch!(total.dtype(), number, T => {
+        let Some(count) = <T as FromPrimitive>::from_i32(count) else {
+            bail!(InvalidArgument, "cannot average {count} tensors of type {}", total.dtype());
+        };
+        total.as_mut_slice::<T>()?.iter_mut().for_each(|x| *x /= count);
+    });
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use flowstone_runtime::prelude::*;
 
 use crate::arithmetic::{Sign, accumulate};
-use crate::naming::{self, Unnamed};
+use crate::naming::{self, Unnamed, given_or};
 
 pub(crate) fn register(registry: &mut Registry) {
     use Effects::Reads;
@@ -95,10 +95,6 @@ fn temporary(node: &Build<'_>) -> Result<impl Kernel + use<>> {
         ctx.set_ref_output(0, ResourceHandle::anonymous(&name, Arc::new(variable)).into());
         Ok(())
     })
-}
-
-fn given_or<'a>(given: &'a str, node_name: &'a str) -> &'a str {
-    if given.is_empty() { node_name } else { given }
 }
 
 fn destroy_temporary(ctx: &mut Context<'_>) -> Result<()> {

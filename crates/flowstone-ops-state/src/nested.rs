@@ -1,0 +1,81 @@
+//! What containers of tensors need of their contents, which may be containers in turn.
+
+use flowstone_runtime::prelude::*;
+
+use crate::list::TensorList;
+use crate::optional::Optional;
+use crate::tensor_map::TensorMap;
+
+/// Containers are freed and summed by recursion, so their nesting is limited.
+const MAX_DEPTH: usize = 100;
+
+/// Sums two plain tensors of one shape.
+pub(crate) type Add<'a> = &'a dyn Fn(&Tensor, &Tensor) -> Result<Tensor>;
+
+/// The depth of nesting of a container that holds `content`.
+#[inline]
+pub(crate) fn depth_around(content: &Tensor) -> Result<usize> {
+    if content.dtype() != DType::Variant {
+        return Ok(0);
+    }
+    let depth = |variant: &Variant| match variant.kind() {
+        TensorList::KIND => variant.get().map(TensorList::depth),
+        Optional::KIND => variant.get().map(Optional::depth),
+        TensorMap::KIND => variant.get().map(TensorMap::depth),
+        _ => Ok(0),
+    };
+    let depths = content.as_slice::<Variant>()?.iter().flat_map(depth);
+    let depth = depths.max().unwrap_or(0) + 1;
+    if depth > MAX_DEPTH {
+        bail!(ResourceExhausted, "lists, maps and optionals nest at most {MAX_DEPTH} deep");
+    }
+    Ok(depth)
+}
+
+pub(crate) fn zeros_like(tensor: &Tensor) -> Result<Tensor> {
+    let mut zeros = Tensor::zeros(tensor.dtype(), tensor.shape())?;
+    if let Ok(variants) = tensor.as_slice::<Variant>() {
+        for (zero, variant) in zeros.as_mut_slice()?.iter_mut().zip(variants) {
+            *zero = variant.value().map_or(Ok(Variant::default()), VariantValue::zeros_like)?;
+        }
+    }
+    Ok(zeros)
+}
+
+pub(crate) fn sum(a: &Tensor, b: &Tensor, add: Add<'_>) -> Result<Tensor> {
+    ensure!(
+        (a.dtype(), a.shape()) == (b.dtype(), b.shape()),
+        "Trying to add a {}{} tensor and a {}{} tensor",
+        a.dtype(),
+        a.shape(),
+        b.dtype(),
+        b.shape()
+    );
+    if a.dtype() != DType::Variant {
+        return add(a, b);
+    }
+    let mut total = a.clone();
+    for (total, other) in total.as_mut_slice::<Variant>()?.iter_mut().zip(b.as_slice::<Variant>()?)
+    {
+        *total = match (total.value(), other.value()) {
+            (Some(value), Some(_)) => value.add(other, add)?,
+            (Some(_), None) => continue,
+            (None, _) => other.clone(),
+        };
+    }
+    Ok(total)
+}
+
+/// The container in an input that is a scalar variant.
+#[inline]
+pub(crate) fn container<T: VariantValue>(handle: &Tensor) -> Result<&T> {
+    ensure!(handle.rank() == 0, "the handle must be a scalar, but has shape {}", handle.shape());
+    handle.item::<Variant>()?.get()
+}
+
+/// Like [`container`], for changing it: in place, unless another tensor shares it.
+#[inline]
+pub(crate) fn container_mut<T: VariantValue + Clone>(handle: &mut Tensor) -> Result<&mut T> {
+    ensure!(handle.rank() == 0, "the handle must be a scalar, but has shape {}", handle.shape());
+    handle.as_mut_slice::<Variant>()?[0].make_mut()
+}

@@ -1,0 +1,77 @@
+//! Resources that last for one run: stacks and TensorArrays.
+
+use std::sync::Arc;
+
+use flowstone_runtime::ResourceManager;
+use flowstone_runtime::prelude::*;
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::naming;
+
+/// The contents of a resource that lasts for one run.
+pub(crate) trait Contents: Send + 'static {
+    /// What it is, for messages.
+    const KIND: &'static str;
+    /// The container that its V1 handles name.
+    const CONTAINER: &'static str;
+}
+
+/// A resource that only the run which made it can use, until it is closed.
+pub(crate) struct PerStep<T> {
+    name: Arc<str>,
+    step: u64,
+    contents: Mutex<Option<T>>,
+}
+
+impl<T: Contents> Resource for PerStep<T> {
+    fn kind(&self) -> &'static str {
+        T::KIND
+    }
+}
+
+impl<T: Contents> PerStep<T> {
+    /// Makes a resource, and gives a handle of the type of the node's first output.
+    pub(crate) fn create(ctx: &Context<'_>, name: &Arc<str>, contents: T) -> Result<Tensor> {
+        let contents = Mutex::new(Some(contents));
+        let resource = Arc::new(PerStep { name: name.clone(), step: ctx.step().id(), contents });
+        if ctx.output_dtype(0) == DType::Resource {
+            // It is freed with its last handle, so a loop that makes many doesn't grow.
+            return Ok(ResourceHandle::anonymous(name, resource).into());
+        }
+        let unique = ResourceManager::private_name(name);
+        let handle = ctx.step().step_resources().handle(T::CONTAINER, &unique);
+        handle.replace(Some(resource));
+        naming::to_tensor(&handle, DType::String)
+    }
+
+    /// The resource behind the first input.
+    #[inline]
+    pub(crate) fn of(ctx: &Context<'_>) -> Result<Arc<PerStep<T>>> {
+        let resource = ctx.resource::<PerStep<T>>(0)?;
+        if resource.step != ctx.step().id() {
+            bail!(NotFound, "{} '{}' ended with the run that made it", T::KIND, resource.name);
+        }
+        Ok(resource)
+    }
+
+    /// Uses the contents; an error gets the resource's name.
+    #[inline]
+    pub(crate) fn with<R>(&self, work: impl FnOnce(&mut T) -> Result<R>) -> Result<R> {
+        let Ok(mut contents) = MutexGuard::try_map(self.contents.lock(), Option::as_mut) else {
+            bail!(InvalidArgument, "{}[{}] has already been closed.", T::KIND, self.name);
+        };
+        work(&mut contents)
+            .map_err(|error| error.context(format_args!("{}[{}]", T::KIND, self.name)))
+    }
+
+    /// The kernel of an op that closes the resource and frees its contents.
+    pub(crate) fn close(ctx: &mut Context<'_>) -> Result<()> {
+        PerStep::<T>::of(ctx)?.contents.lock().take();
+        Ok(())
+    }
+}
+
+/// The name in an attribute, or else the node's.
+pub(crate) fn name(node: &Build<'_>, attr: &str) -> Result<Arc<str>> {
+    Ok(naming::given_or(node.attr(attr)?, node.node_name()).into())
+}

@@ -1,0 +1,93 @@
+//! A queue as code outside its own kernels sees it: readers, queue runners and users' handles.
+
+use std::sync::Arc;
+
+use flowstone_runtime::prelude::*;
+
+use super::protocol::{Queue, Request};
+use crate::Tuple;
+use crate::monitor::{Monitor, Submitted, Ticket};
+
+/// A queue of any kind. None of these methods waits.
+#[derive(Clone)]
+pub struct QueueRef(Arc<Monitor<Queue>>);
+
+impl QueueRef {
+    /// The queue behind a handle.
+    pub fn new(handle: &ResourceHandle) -> Result<QueueRef> {
+        handle.get().map(QueueRef)
+    }
+
+    /// The queue behind a kernel's input.
+    pub fn of(ctx: &Context<'_>, input: usize) -> Result<QueueRef> {
+        ctx.resource(input).map(QueueRef)
+    }
+
+    /// Its shared name, or else its node's.
+    pub fn name(&self) -> &str {
+        self.0.protocol.gauge.name()
+    }
+
+    /// The type of each component. A priority queue's first is the priority.
+    pub fn dtypes(&self) -> &[DType] {
+        &self.0.protocol.spec.dtypes
+    }
+
+    /// The number of elements.
+    pub fn size(&self) -> usize {
+        self.0.read(|state| state.store.len())
+    }
+
+    /// Whether it refuses new elements.
+    pub fn is_closed(&self) -> bool {
+        self.0.read(|state| state.closed)
+    }
+
+    /// Closes the queue and cancels waiting enqueues. Consumers that find it empty are told the
+    /// first `cause` that was given.
+    pub fn close_now(&self, cause: Option<&Error>) {
+        self.0.update(|state| {
+            state.closed = true;
+            state.cause = state.cause.take().or(cause.cloned());
+        });
+    }
+
+    /// An element, if one may leave now; `OUT_OF_RANGE` if the queue is closed and empty.
+    pub fn try_dequeue(&self, step: &Step) -> Result<Option<Tuple>> {
+        let queue = &self.0.protocol;
+        let element = self.0.update(|state| queue.dequeue(state))?;
+        Ok(element.inspect(|_| step.record_transfer(&queue.gauge, 0)))
+    }
+
+    /// Wakes the run once an element may leave or the queue is closed; nothing if that is so now.
+    pub fn watch(&self, step: &Step) -> Result<Option<Watch>> {
+        Ok(match self.0.submit(Request::Watch, || step.waker())? {
+            Submitted::Done(_) => None,
+            Submitted::Waiting(ticket) => Some(Watch { queue: self.0.clone(), ticket }),
+        })
+    }
+}
+
+/// A wish to be woken by a queue, until this is dropped.
+pub struct Watch {
+    queue: Arc<Monitor<Queue>>,
+    ticket: Ticket,
+}
+
+impl Watch {
+    /// Fails if the queue was deleted meanwhile.
+    pub fn check(&self) -> Result<()> {
+        self.queue.collect(&self.ticket).transpose().map(drop)
+    }
+
+    /// What it waits for, to follow "is waiting".
+    pub fn describe(&self) -> String {
+        self.queue.describe(&self.ticket)
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.queue.withdraw(&self.ticket);
+    }
+}

@@ -1,0 +1,183 @@
+//! TensorArrays of every version: write-once arrays of tensors that last for one run.
+
+mod array;
+
+use flowstone_runtime::prelude::*;
+
+use self::array::{Settings, TensorArray};
+use crate::per_step::{self, PerStep};
+use crate::{batch, naming};
+
+type Array = PerStep<TensorArray>;
+
+pub(crate) fn register(registry: &mut Registry) {
+    // Reads are writes too, because they can clear what they read.
+    for version in ["", "V2", "V3"] {
+        let op = |name| format!("TensorArray{name}{version}");
+        registry.op(&op("")).shape(naming::handle_shape).kernel(Cpu, [], create);
+        registry.op(&op("Grad")).shape(naming::handle_shape).kernel(Cpu, [], gradient);
+        registry.op(&op("Write")).shape(shape::scalar).compute([], write);
+        registry.op(&op("Read")).compute([], read);
+        registry.op(&op("Scatter")).shape(shape::scalar).compute([], scatter);
+        registry.op(&op("Gather")).kernel(Cpu, [], gather);
+        registry.op(&op("Split")).shape(shape::scalar).compute([], split);
+        registry.op(&op("Concat")).kernel(Cpu, [], concat);
+        registry.op(&op("Size")).effects(Effects::Reads).shape(shape::scalar).compute([], size);
+        registry.op(&op("Close")).compute([], Array::close);
+    }
+    registry.op("TensorArrayGradWithShape").shape(shape::scalar).kernel(Cpu, [], gradient);
+    registry.op("TensorArrayUnpack").shape(shape::scalar).compute([], unpack);
+    registry.op("TensorArrayPack").kernel(Cpu, [], gather);
+}
+
+/// Outputs a handle, and from V3 on a flow: the number whose edges put an array's ops in order.
+fn output_handle(ctx: &mut Context<'_>, handle: Tensor) -> Result<()> {
+    if ctx.num_outputs() == 2 {
+        ctx.set_output(1, 0f32.into())?;
+    }
+    ctx.set_output(0, handle)
+}
+
+#[inline]
+fn pass_flow(ctx: &mut Context<'_>) -> Result<()> {
+    let flow = ctx.take_input(ctx.num_inputs() - 1);
+    ctx.set_output(0, flow)
+}
+
+fn create(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+    let name = per_step::name(node, "tensor_array_name")?;
+    let settings = Settings {
+        dtype: node.attr("dtype")?,
+        element_shape: node.attr("element_shape")?,
+        dynamic_size: node.attr("dynamic_size")?,
+        clear_after_read: node.attr("clear_after_read")?,
+        identical_element_shapes: node
+            .attrs()
+            .optional("identical_element_shapes")?
+            .unwrap_or(false),
+    };
+    Ok(move |ctx: &mut Context<'_>| {
+        let size: i32 = ctx.scalar_input(0)?;
+        ensure!(size >= 0, "Size should be >= 0, got {size}");
+        let handle = Array::create(ctx, &name, TensorArray::new(settings.clone(), size as usize)?)?;
+        output_handle(ctx, handle)
+    })
+}
+
+fn gradient(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+    let (source, name): (Bytes, _) = (node.attr("source")?, node.node_name().into());
+    Ok(move |ctx: &mut Context<'_>| {
+        let prefix = if ctx.num_inputs() == 3 { ctx.input(2).to_shape()? } else { Shape::SCALAR };
+        let handle = Array::of(ctx)?.with(|array| {
+            if let Some((_, handle)) = array.gradients.iter().find(|(known, _)| *known == source) {
+                return Ok(handle.clone());
+            }
+            let handle = Array::create(ctx, &name, array.gradient(&prefix)?)?;
+            array.gradients.push((source.clone(), handle.clone()));
+            Ok(handle)
+        })?;
+        output_handle(ctx, handle)
+    })
+}
+
+fn size(ctx: &mut Context<'_>) -> Result<()> {
+    let size = Array::of(ctx)?.with(|array| Ok(array.size()))?;
+    ctx.set_output(0, (size as i32).into())
+}
+
+fn write(ctx: &mut Context<'_>) -> Result<()> {
+    let index = ctx.scalar_input(1)?;
+    Array::of(ctx)?.with(|array| array.write(index, ctx.take_input(2)))?;
+    pass_flow(ctx)
+}
+
+fn read(ctx: &mut Context<'_>) -> Result<()> {
+    let value = Array::of(ctx)?.with(|array| {
+        array.check_dtype(ctx.output_dtype(0))?;
+        array.read(ctx.scalar_input(1)?)
+    })?;
+    ctx.set_output(0, value)
+}
+
+fn scatter(ctx: &mut Context<'_>) -> Result<()> {
+    let (indices, value) = (ctx.input_of_rank(1, 1)?.as_slice::<i32>()?, ctx.input(2));
+    let (count, rows) = (indices.len(), batch::row_count(value)?);
+    ensure!(count == rows, "Expected len(indices) == values.shape[0], but saw: {count} vs. {rows}");
+    Array::of(ctx)?.with(|array| {
+        array.check_dtype(value.dtype())?;
+        indices.iter().enumerate().try_for_each(|(row, &index)| array.write(index, value.row(row)?))
+    })?;
+    pass_flow(ctx)
+}
+
+fn unpack(ctx: &mut Context<'_>) -> Result<()> {
+    let value = ctx.input(1);
+    Array::of(ctx)?.with(|array| {
+        array.check_dtype(value.dtype())?;
+        array.fill((0..batch::row_count(value)?).map(|row| value.row(row)))
+    })?;
+    pass_flow(ctx)
+}
+
+fn split(ctx: &mut Context<'_>) -> Result<()> {
+    Array::of(ctx)?.with(|array| {
+        array.check_dtype(ctx.input(1).dtype())?;
+        array.fill(batch::split(ctx.input(1), ctx.input(2))?.into_iter().map(Ok))
+    })?;
+    pass_flow(ctx)
+}
+
+fn read_all(array: &mut TensorArray) -> Result<Vec<Tensor>> {
+    (0..array.packed_size() as i32).map(|index| array.read(index)).collect()
+}
+
+/// The shape that an op's attribute declares, which is all that there is to go by with no elements.
+fn shape_without_elements(declared: &PartialShape) -> Result<Shape> {
+    declared.to_shape().ok_or_else(|| {
+        error!(
+            Unimplemented,
+            "Tensor array has size zero, but element shape {declared} is not fully defined. \
+             Currently only static shapes are supported when packing zero-size TensorArrays."
+        )
+    })
+}
+
+fn gather(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+    let declared: PartialShape = node.attr("element_shape")?;
+    Ok(move |ctx: &mut Context<'_>| {
+        let dtype = ctx.output_dtype(0);
+        let values: Vec<Tensor> = Array::of(ctx)?.with(|array| {
+            array.check_dtype(dtype)?;
+            array.settings.element_shape = array.settings.element_shape.merge(&declared)?;
+            if ctx.num_inputs() == 2 {
+                return read_all(array);
+            }
+            ctx.input_of_rank(1, 1)?.as_slice()?.iter().map(|&index| array.read(index)).collect()
+        })?;
+        let first = values.first().map(|first| Ok(first.shape().clone()));
+        let shape = first.unwrap_or_else(|| shape_without_elements(&declared))?;
+        ensure!(
+            declared.accepts(&shape),
+            "element_shape {declared} does not match element 0: {shape}"
+        );
+        ctx.set_output(0, batch::stack(dtype, &shape, values.iter().map(Some))?)
+    })
+}
+
+fn concat(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+    let declared: PartialShape = node.attr("element_shape_except0")?;
+    Ok(move |ctx: &mut Context<'_>| {
+        let dtype = ctx.output_dtype(0);
+        let values = Array::of(ctx)?
+            .with(|array| array.check_dtype(dtype).and_then(|()| read_all(array)))?;
+        let parts = values.iter().map(|value| Ok((Some(value), batch::row_count(value)?)));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let first = values.first().map(|first| Ok(first.shape().removed(0)));
+        let row = first.unwrap_or_else(|| shape_without_elements(&declared))?;
+        ensure!(
+            declared.accepts(&row),
+            "element_shape_except0 {declared} does not match element 0: {row}"
+        );
+        ctx.set_outputs(batch::concat(dtype, &row, &parts)?)
+    })
+}
