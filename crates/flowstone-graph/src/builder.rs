@@ -138,7 +138,8 @@ impl OpSchema {
         let known: Vec<_> = self.inputs.iter().map(|arg| arg.length(attrs).ok()).collect();
         let open_lists = known.iter().filter(|length| length.is_none()).count().max(1);
         let share = flat.len().saturating_sub(known.iter().flatten().sum()) / open_lists;
-        let length = |i: usize| if by_argument { given[i].len() } else { known[i].unwrap_or(share) };
+        let length =
+            |i: usize| if by_argument { given[i].len() } else { known[i].unwrap_or(share) };
         let needed: usize = (0..self.inputs.len()).map(length).sum();
         ensure!(needed == flat.len(), "{} takes {needed} inputs, got {}", self.name, flat.len());
         let mut rest = &flat[..];

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use flowstone_tensor::{Result, bail, ensure, error};
 use rustc_hash::FxHashMap;
 
-use crate::{Arg, AttrValue, Attrs, FuncRef, FunctionDef, Graph, Library, NodeId, OpSchema, Output};
+use crate::{
+    Arg, AttrValue, Attrs, FuncRef, FunctionDef, Graph, Library, NodeId, OpSchema, Output,
+};
 
 /// A function's nodes as a graph.
 #[derive(Clone, Debug)]
@@ -40,8 +42,10 @@ impl Body {
         let computed = self.results.iter().filter(|r| !arguments.contains(r)).map(|r| r.node);
         let roots = computed.chain(self.control_results.iter().copied());
         let needed = graph.needed_by(roots, |output| arguments.contains(&output));
-        let is_argument = |id: NodeId| graph[id].inputs.is_empty() && arguments.contains(&id.output(0));
-        let ids = graph.nodes().map(|(id, _)| id).filter(|&id| needed[id.index()] && !is_argument(id));
+        let is_argument =
+            |id: NodeId| graph[id].inputs.is_empty() && arguments.contains(&id.output(0));
+        let ids =
+            graph.nodes().map(|(id, _)| id).filter(|&id| needed[id.index()] && !is_argument(id));
         self.nodes_to_function(name, &ids.collect::<Vec<_>>())
     }
 
@@ -217,9 +221,9 @@ fn substitute(value: &AttrValue, given: &Attrs) -> Result<AttrValue> {
         AttrValue::Func(FuncRef { name, attrs }) => {
             FuncRef { name: name.clone(), attrs: substitute_all(attrs, given)? }.into()
         }
-        AttrValue::List(items) => {
-            AttrValue::List(items.iter().map(|item| substitute(item, given)).collect::<Result<_>>()?)
-        }
+        AttrValue::List(items) => AttrValue::List(
+            items.iter().map(|item| substitute(item, given)).collect::<Result<_>>()?,
+        ),
         other => other.clone(),
     })
 }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use flowstone_tensor::{DType, Result, bail, ensure, error};
 use rustc_hash::FxHashMap;
 
-use crate::{EdgeType, FunctionDef, GraphDef, InputName, Library, NodeDef, Operation, did_you_mean};
+use crate::{
+    EdgeType, FunctionDef, GraphDef, InputName, Library, NodeDef, Operation, did_you_mean,
+};
 
 /// A node's position in its graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -293,4 +295,3 @@ impl Graph {
         needed
     }
 }
-

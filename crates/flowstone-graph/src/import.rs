@@ -126,7 +126,8 @@ impl Graph {
                     let is_back_edge = |source: NodeId| {
                         node.op().ends_with("Merge") && self[source].op().ends_with("NextIteration")
                     };
-                    let sources = node.sources().filter(|&s| s.index() >= first && !is_back_edge(s));
+                    let sources =
+                        node.sources().filter(|&s| s.index() >= first && !is_back_edge(s));
                     stack.extend(sources.map(|source| (source.index(), false)));
                 }
             }
@@ -142,7 +143,12 @@ fn forget_scalar_placeholder_shape(node: &mut NodeDef) {
     }
 }
 
-fn connect(node: &mut Node, names: &[String], ids: &Imported, options: &ImportOptions) -> Result<()> {
+fn connect(
+    node: &mut Node,
+    names: &[String],
+    ids: &Imported,
+    options: &ImportOptions,
+) -> Result<()> {
     for text in names {
         let input = InputName::parse(text);
         let imported = || {

@@ -189,7 +189,11 @@ impl Arg {
             (_, Some(count)) => attrs.get(count)?,
             (_, None) => 1,
         };
-        ensure!(length <= MAX_LIST, "'{}' has {length} tensors; the limit is {MAX_LIST}", self.name);
+        ensure!(
+            length <= MAX_LIST,
+            "'{}' has {length} tensors; the limit is {MAX_LIST}",
+            self.name
+        );
         Ok(length)
     }
 

@@ -17,7 +17,8 @@ pub fn did_you_mean<'a>(wanted: &str, candidates: impl IntoIterator<Item = &'a s
     let short = candidates.into_iter().filter(|name| name.len().max(wanted.len()) <= LONGEST_NAME);
     let mut near: Vec<_> = short.map(score).filter(|(s, _)| *s >= LEAST_SIMILARITY).collect();
     near.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let names: Vec<_> = near.iter().take(SUGGESTIONS).map(|(_, name)| format!("'{name}'")).collect();
+    let names: Vec<_> =
+        near.iter().take(SUGGESTIONS).map(|(_, name)| format!("'{name}'")).collect();
     if names.is_empty() { String::new() } else { format!("; did you mean {}?", names.join(" or ")) }
 }
 

@@ -73,6 +73,10 @@ impl Signal {
         self.woken.load(Ordering::Relaxed) && self.woken.swap(false, Ordering::SeqCst)
     }
 
+    pub(crate) fn is_set(&self) -> bool {
+        self.woken.load(Ordering::SeqCst)
+    }
+
     /// Returns once woken, cancelled or at `until`, or for no reason.
     pub(crate) fn sleep(self: &Arc<Self>, tokens: &[&Cancellation], until: Option<Instant>) {
         let start = Instant::now();
@@ -88,7 +92,9 @@ impl Signal {
         self.asleep.store(true, Ordering::SeqCst);
         if !self.woken.load(Ordering::SeqCst) && !tokens.iter().any(|token| token.is_cancelled()) {
             match until {
-                Some(until) => thread::park_timeout(until.saturating_duration_since(Instant::now())),
+                Some(until) => {
+                    thread::park_timeout(until.saturating_duration_since(Instant::now()))
+                }
                 None => thread::park(),
             }
         }

@@ -211,13 +211,8 @@ impl<'a> Context<'a> {
     }
 
     #[inline]
-    fn put(&mut self, index: usize, tensor: Tensor, state: State) {
-        let uses = self.output_uses[index];
-        let slot = &mut self.slots[self.first_output + index];
-        (slot.state, slot.uses) = (state, uses);
-        if uses != 0 {
-            slot.tensor = tensor;
-        }
+    pub(crate) fn put(&mut self, index: usize, tensor: Tensor, state: State) {
+        self.slots[self.first_output + index].set(tensor, state, self.output_uses[index]);
     }
 
     /// The handle that an input holds: a V2 resource, a V1 reference to a variable, or a V1

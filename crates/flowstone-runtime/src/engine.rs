@@ -2,10 +2,22 @@
 
 use std::sync::Arc;
 
-use flowstone_tensor::{Budget, Result, error};
+use flowstone_graph::{Library, Operation};
+use flowstone_math::pool;
+use flowstone_tensor::{Budget, Result, Tensor, error};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
+use crate::exec::{self, Routine};
+use crate::flow::{Flow, FlowNode};
+use crate::function::Functions;
 use crate::metrics::Counters;
-use crate::{Cancellation, OptLevel, Registry, ResourceManager, SessionOptions};
+use crate::{
+    Build, Cancellation, Effects, Kernel, OptLevel, Registry, ResourceManager, SessionOptions,
+};
+
+/// A kernel that may hold state, with the operation that it was built from.
+type Stateful = (Arc<Operation>, Arc<dyn Kernel>);
 
 pub(crate) struct Engine {
     pub(crate) registry: Arc<Registry>,
@@ -15,11 +27,15 @@ pub(crate) struct Engine {
     pub(crate) resources: ResourceManager,
     pub(crate) counters: Counters,
     pub(crate) closed: Cancellation,
+    pub(crate) functions: Functions,
+    /// By node name and operation address, so that all plans share a node's state.
+    stateful: Mutex<FxHashMap<(Arc<str>, usize), Stateful>>,
 }
 
 impl Engine {
     pub(crate) fn new(registry: Arc<Registry>, options: SessionOptions) -> Result<Arc<Engine>> {
-        flowstone_math::check_environment().map_err(|problem| error!(InvalidArgument, "{problem}"))?;
+        flowstone_math::check_environment()
+            .map_err(|problem| error!(InvalidArgument, "{problem}"))?;
         Ok(Arc::new(Engine {
             registry,
             level: options.opt_level()?,
@@ -28,6 +44,53 @@ impl Engine {
             resources: ResourceManager::default(),
             counters: Counters::default(),
             closed: Cancellation::new(),
+            functions: Functions::default(),
+            stateful: Mutex::default(),
         }))
+    }
+
+    /// Does `work` under the session's limits on threads and memory.
+    #[inline]
+    pub(crate) fn limited<T>(&self, work: impl FnOnce() -> T) -> T {
+        pool::with_threads(self.options.threads, || match &self.budget {
+            Some(budget) => budget.scope(work),
+            None => work(),
+        })
+    }
+
+    pub(crate) fn kernel(
+        &self,
+        node: &FlowNode,
+        constants: &[Option<Tensor>],
+        library: &Arc<Library>,
+    ) -> Result<Arc<dyn Kernel>> {
+        let (name, resources) = (&node.name[node.scope_len..], &self.resources);
+        let build = Build { name, operation: &node.operation, constants, library, resources };
+        if self.registry.effects(node.op()) == Effects::Pure {
+            return self.registry.build(&build);
+        }
+        let key = (node.name.clone(), Arc::as_ptr(&node.operation).addr());
+        if let Some((_, kernel)) = self.stateful.lock().get(&key) {
+            return Ok(kernel.clone());
+        }
+        let kernel = self.registry.build(&Build { constants: &[], ..build })?;
+        Ok(self.stateful.lock().entry(key).or_insert((node.operation.clone(), kernel)).1.clone())
+    }
+
+    /// Optimises a flow as far as the session's level asks, and lays it out for running.
+    pub(crate) fn compile(&self, flow: &mut Flow) -> Result<Routine> {
+        if self.level > OptLevel::None {
+            self.registry.passes.iter().try_for_each(|pass| pass(flow))?;
+        }
+        exec::assemble(flow)
+    }
+
+    /// Ends all runs, and frees what the session's nodes hold.
+    pub(crate) fn close(&self) {
+        self.closed.cancel();
+        self.resources.clear();
+        let kernels = std::mem::take(&mut *self.stateful.lock());
+        drop(kernels);
+        self.functions.clear();
     }
 }

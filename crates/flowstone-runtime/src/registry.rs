@@ -7,6 +7,7 @@ use flowstone_graph::{AttrValue, OpSchema, Operation};
 use flowstone_tensor::{DTypes, Result, error};
 use rustc_hash::FxHashMap;
 
+use crate::flow::{self, Pass};
 use crate::lowering::Lowering;
 use crate::shape::ShapeRule;
 use crate::{Build, Context, Kernel};
@@ -53,6 +54,8 @@ pub struct OpSpec {
     pub(crate) shape: Option<ShapeRule>,
     lowering: Option<(Lowering, DTypes)>,
     kernels: Vec<KernelEntry>,
+    /// Whether the executor runs it itself, with no kernel.
+    pub(crate) intrinsic: bool,
 }
 
 impl OpSpec {
@@ -112,16 +115,37 @@ impl OpSpec {
 }
 
 /// The ops that sessions can run. Users add their own just as the built-in ones are added.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Registry {
     ops: FxHashMap<String, OpSpec>,
     schemas: Vec<Arc<OpSchema>>,
+    pub(crate) passes: Vec<Pass>,
+}
+
+impl Default for Registry {
+    fn default() -> Registry {
+        Registry::new()
+    }
 }
 
 impl Registry {
     /// A registry that knows only control flow and function calls.
     pub fn new() -> Registry {
-        Registry::default()
+        let mut registry = Registry { ops: FxHashMap::default(), schemas: vec![], passes: vec![] };
+        flow::register_intrinsics(&mut registry);
+        registry
+    }
+
+    /// Adds a rewrite that plans go through, after those added before it, at every level above
+    /// [`OptLevel::None`](crate::OptLevel::None). It gets a tidy flow, and must leave one.
+    pub fn add_pass(&mut self, pass: Pass) {
+        self.passes.push(pass);
+    }
+
+    pub(crate) fn intrinsic(&mut self, name: &str) -> &mut OpSpec {
+        let spec = self.op(name);
+        spec.intrinsic = true;
+        spec
     }
 
     /// The entry of an op, for adding to it.
@@ -150,7 +174,8 @@ impl Registry {
 
     /// The ops that can run, by name.
     pub fn ops(&self) -> Vec<(&str, &OpSpec)> {
-        let runnable = self.ops.iter().filter(|(_, spec)| !spec.kernels.is_empty());
+        let runnable =
+            self.ops.iter().filter(|(_, spec)| spec.intrinsic || !spec.kernels.is_empty());
         let mut ops: Vec<_> = runnable.map(|(name, spec)| (name.as_str(), spec)).collect();
         ops.sort_unstable_by_key(|(name, _)| *name);
         ops
@@ -170,7 +195,10 @@ impl Registry {
 
     /// Fails, listing the kernels that exist, unless one fits this node on this device.
     pub fn check(&self, operation: &Operation, device: Device) -> Result<()> {
-        self.find(operation, device).map(drop)
+        match self.spec(operation.op()) {
+            Some(spec) if spec.intrinsic => operation.check(),
+            _ => self.find(operation, device).map(drop),
+        }
     }
 
     pub(crate) fn build(&self, build: &Build<'_>) -> Result<Arc<dyn Kernel>> {
@@ -181,10 +209,13 @@ impl Registry {
         operation.check()?;
         let kernels = self.spec(operation.op()).map_or(&[][..], |spec| &spec.kernels);
         let meets = |(attr, dtypes): &(&str, DTypes)| {
-            let allowed = |item: &AttrValue| matches!(item, AttrValue::Type(t) if dtypes.contains(*t));
+            let allowed =
+                |item: &AttrValue| matches!(item, AttrValue::Type(t) if dtypes.contains(*t));
             operation.attrs().value(attr).is_some_and(|value| value.items().iter().all(allowed))
         };
-        let on = |device| kernels.iter().rfind(|k| k.device == device && k.constraints.iter().all(meets));
+        let on = |device| {
+            kernels.iter().rfind(|k| k.device == device && k.constraints.iter().all(meets))
+        };
         let fallback = || on(Device::Default).filter(|_| device != Device::Cpu);
         on(device).or_else(fallback).ok_or_else(|| {
             let mut listing = String::new();
@@ -193,7 +224,8 @@ impl Registry {
                     let _ = write!(listing, " {name}={dtype}");
                 }
             }
-            listing += if kernels.is_empty() { ": it is unsupported" } else { ". Registered kernels:" };
+            listing +=
+                if kernels.is_empty() { ": it is unsupported" } else { ". Registered kernels:" };
             for entry in kernels {
                 let _ = write!(listing, "\n  {:?}", entry.device);
                 for (attr, dtypes) in &entry.constraints {
@@ -201,7 +233,10 @@ impl Registry {
                 }
             }
             let op = operation.op();
-            error!(InvalidArgument, "No OpKernel was registered to support Op '{op}' on {device:?}{listing}")
+            error!(
+                InvalidArgument,
+                "No OpKernel was registered to support Op '{op}' on {device:?}{listing}"
+            )
         })
     }
 }
@@ -219,7 +254,8 @@ mod tests {
         let idle = |_: &Build<'_>| Ok(|_: &mut Context<'_>| Ok(()));
         registry.op("Neg").kernel(Device::Cpu, [("T", DTypes::FLOAT)], idle);
         registry.op("Neg").kernel(Device::Default, [("T", DTypes::INDEX)], idle);
-        let neg = |dtype: DType| Operation::builtin("Neg", Attrs::default().with("T", dtype)).unwrap();
+        let neg =
+            |dtype: DType| Operation::builtin("Neg", Attrs::default().with("T", dtype)).unwrap();
         assert!(registry.check(&neg(DType::F32), Device::Cpu).is_ok());
         assert!(registry.check(&neg(DType::I32), Device::Gpu).is_ok());
         let error = registry.check(&neg(DType::I32), Device::Cpu).unwrap_err();

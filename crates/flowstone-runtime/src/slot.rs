@@ -1,21 +1,25 @@
 //! The registers that hold values between a node and its consumers.
 
-use flowstone_tensor::Tensor;
+use flowstone_tensor::{ResourceHandle, Result, Tensor, Variant};
 
-/// What a slot holds.
+use crate::Variable;
+use crate::variable::Alias;
+
+/// What a slot holds. The numbers are bits, so that one test covers all of a node's inputs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
 pub(crate) enum State {
     /// A tensor.
-    Live,
+    Live = 0,
     /// A reference: the tensor is the handle of a V1 variable.
-    Ref,
+    Ref = 1,
     /// A value that shares a V1 variable's storage: the tensor holds an `Alias`.
-    Alias,
+    Alias = 2,
     /// A dead token, from a branch that wasn't taken.
-    Dead,
+    Dead = 4,
     /// Nothing yet.
     #[default]
-    Pending,
+    Pending = 8,
 }
 
 /// One output of one node, in one iteration.
@@ -36,5 +40,41 @@ impl Slot {
     #[inline]
     pub(crate) fn take(&mut self) -> Tensor {
         if self.uses == 1 { std::mem::take(&mut self.tensor) } else { self.tensor.clone() }
+    }
+
+    #[inline]
+    pub(crate) fn set(&mut self, tensor: Tensor, state: State, uses: u32) {
+        (self.state, self.uses) = (state, uses);
+        if uses != 0 {
+            self.tensor = tensor;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_value(&self) -> bool {
+        !matches!(self.state, State::Dead | State::Pending)
+    }
+
+    /// Counts one read, and frees the value after the last.
+    #[inline]
+    pub(crate) fn release(&mut self) {
+        if self.uses == 1 && !self.tensor.is_inline() {
+            self.tensor = Tensor::default();
+        }
+        self.uses = self.uses.saturating_sub(1);
+    }
+
+    /// The value that a reference or an alias has now.
+    pub(crate) fn read_variable(&self) -> Result<Tensor> {
+        match self.state {
+            State::Alias => self.tensor.item::<Variant>()?.get::<Alias>()?.read(),
+            _ => self.tensor.item::<ResourceHandle>()?.get::<Variable>()?.read(),
+        }
+    }
+
+    /// An alias of the variable behind a reference.
+    pub(crate) fn alias(&self) -> Result<Tensor> {
+        let variable = self.tensor.item::<ResourceHandle>()?.get()?;
+        Ok(Variant::new(Alias::new(variable)?).into())
     }
 }

@@ -19,9 +19,11 @@ pub struct Step {
     pub(crate) engine: Arc<Engine>,
     pub(crate) options: RunOptions,
     /// Whether there is anything to check between ops, besides the session's end.
-    pub(crate) watched: bool,
+    watched: bool,
     /// How many function calls are open.
     pub(crate) depth: Cell<usize>,
+    /// Set when all else waits: a loop may then start an iteration before the last has ended.
+    pub(crate) stalled: Cell<bool>,
     start: Instant,
     deadline: Option<Instant>,
     next_interrupt: Cell<Instant>,
@@ -43,11 +45,11 @@ impl Step {
         Step {
             watched: deadline.is_some()
                 || options.cancellation.is_some()
-                || options.interrupt.is_some()
-                || options.trace.is_some(),
+                || options.interrupt.is_some(),
             engine,
             options,
             depth: Cell::new(0),
+            stalled: Cell::new(false),
             start,
             deadline,
             next_interrupt: Cell::new(start + INTERRUPT_PERIOD),
@@ -118,6 +120,13 @@ impl Step {
             bail!(Cancelled, "Session has been closed");
         }
         if self.watched { self.check_watched() } else { Ok(()) }
+    }
+
+    /// Fails if the run was cancelled before it began. A deadline, however short, lets it begin.
+    #[inline]
+    pub(crate) fn check_open(&self) -> Result<()> {
+        let cancelled = self.options.cancellation.as_ref().is_some_and(Cancellation::is_cancelled);
+        if cancelled || self.engine.closed.is_cancelled() { self.check() } else { Ok(()) }
     }
 
     fn check_watched(&self) -> Result<()> {
@@ -191,7 +200,9 @@ impl Step {
     pub(crate) fn with_losses(&self, error: Error) -> Error {
         self.consumed.borrow().iter().fold(error, |error, (queue, count)| {
             let queue = queue.name();
-            error.note(format_args!("This run had already consumed {count} element(s) of '{queue}'."))
+            error.note(format_args!(
+                "This run had already consumed {count} element(s) of '{queue}'."
+            ))
         })
     }
 

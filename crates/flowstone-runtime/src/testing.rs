@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use flowstone_graph::{Attrs, OpSchema, Operation};
+use flowstone_graph::{Attrs, Graph, OpSchema, Operation};
 use flowstone_tensor::{Result, Tensor, error};
 
 use crate::engine::Engine;
+use crate::exec::invoke;
 use crate::kernel::NodeInfo;
-use crate::slot::Slot;
-use crate::{Build, Context, FileAccess, Registry, RunOptions, SessionOptions, Step};
+use crate::{Build, FileAccess, Registry, RunOptions, Session, SessionOptions, Step};
 
 /// A session over the ops that one function registers, with no limit on files.
 pub struct Harness(Arc<Engine>);
@@ -29,19 +29,27 @@ impl Harness {
         mut attrs: Attrs,
         inputs: impl IntoIterator<Item = Tensor>,
     ) -> Result<Vec<Tensor>> {
-        let mut slots: Vec<_> = inputs.into_iter().map(|input| Slot::live(input, 1)).collect();
+        let inputs: Vec<_> = inputs.into_iter().collect();
         let schema = OpSchema::builtin(op).ok_or_else(|| error!(NotFound, "no op {op}"))?;
-        let types: Vec<_> = slots.iter().map(|slot| vec![slot.tensor.dtype()]).collect();
+        let types: Vec<_> = inputs.iter().map(|input| vec![input.dtype()]).collect();
         schema.infer_attrs(&types, &mut attrs)?;
-        let node = NodeInfo { name: op.into(), operation: Arc::new(Operation::builtin(op, attrs)?) };
-        let build = Build { name: op, operation: &node.operation, constants: &[], library: &Arc::default(), resources: &self.0.resources };
+        let node =
+            NodeInfo { name: op.into(), operation: Arc::new(Operation::builtin(op, attrs)?) };
+        let build = Build {
+            name: op,
+            operation: &node.operation,
+            constants: &[],
+            library: &Arc::default(),
+            resources: &self.0.resources,
+        };
         let kernel = self.0.registry.build(&build)?;
-        let (first_output, outputs) = (slots.len(), node.operation.output_types().len());
-        slots.resize_with(first_output + outputs, Slot::default);
-        let step = Step::new(self.0.clone(), RunOptions::default());
-        let inputs: Vec<u32> = (0..first_output as u32).collect();
-        kernel.compute(&mut Context { slots: &mut slots, inputs: &inputs, first_output, output_uses: &vec![1; outputs], node: &node, step: &step, waiter: None })?;
-        Ok(slots.drain(first_output..).map(|slot| slot.tensor).collect())
+        invoke(&*kernel, &node, &Step::new(self.0.clone(), RunOptions::default()), inputs)
+    }
+
+    /// A new session over the same ops.
+    pub fn session(&self, graph: Graph) -> Session {
+        Session::new(graph, self.0.registry.clone(), self.0.options.clone())
+            .expect("a valid environment")
     }
 
     /// Runs an op, and gives its first output.
@@ -61,7 +69,9 @@ impl Harness {
 pub fn assert_close(actual: &Tensor, expected: &Tensor, tolerance: f64) {
     let values = |tensor: &Tensor| tensor.to_f64s().expect("a real tensor");
     let close = |(a, e): (f64, f64)| {
-        a == e || (a.is_nan() && e.is_nan()) || (a - e).abs() <= tolerance * e.abs().clamp(1.0, f64::MAX)
+        a == e
+            || (a.is_nan() && e.is_nan())
+            || (a - e).abs() <= tolerance * e.abs().clamp(1.0, f64::MAX)
     };
     let alike = (actual.dtype(), actual.shape()) == (expected.dtype(), expected.shape());
     let all_close = alike && values(actual).into_iter().zip(values(expected)).all(close);

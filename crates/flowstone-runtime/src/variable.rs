@@ -3,7 +3,9 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use flowstone_tensor::{DType, Error, PartialShape, Resource, Result, Tensor, VariantValue, ensure, error};
+use flowstone_tensor::{
+    DType, Error, PartialShape, Resource, Result, Tensor, VariantValue, ensure, error,
+};
 use parking_lot::Mutex;
 
 /// A tensor that runs can change. Readers share its buffer, and a write copies it only while one
@@ -101,8 +103,10 @@ impl Variable {
         distinct.sort_by_key(|variable| Arc::as_ptr(variable));
         distinct.dedup_by_key(|variable| Arc::as_ptr(variable));
         let mut guards: Vec<_> = distinct.iter().map(|variable| variable.state.lock()).collect();
-        let place = |v: &Arc<Variable>| distinct.partition_point(|d| Arc::as_ptr(d) < Arc::as_ptr(v));
-        let read = |v: &Arc<Variable>| guards[place(v)].value.clone().ok_or_else(|| v.uninitialized());
+        let place =
+            |v: &Arc<Variable>| distinct.partition_point(|d| Arc::as_ptr(d) < Arc::as_ptr(v));
+        let read =
+            |v: &Arc<Variable>| guards[place(v)].value.clone().ok_or_else(|| v.uninitialized());
         let mut values = variables.iter().map(read).collect::<Result<Vec<_>>>()?;
         guards.iter_mut().for_each(|guard| guard.value = None);
         let result = change(&mut values);

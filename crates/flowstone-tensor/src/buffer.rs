@@ -37,8 +37,9 @@ impl Buffer {
     #[inline]
     pub(crate) fn plain(bytes: usize, zeroed: bool) -> Result<Buffer> {
         let charge = Budget::charge(bytes)?;
-        let (block, is_zero) = Block::new(bytes.saturating_add(size_of::<Header>() + DATA_ALIGN))
-            .ok_or_else(|| error!(ResourceExhausted, "cannot allocate {bytes} bytes"))?;
+        let (block, is_zero) =
+            Block::new(bytes.saturating_add(size_of::<Header>() + DATA_ALIGN))
+                .ok_or_else(|| error!(ResourceExhausted, "cannot allocate {bytes} bytes"))?;
         // SAFETY: the block has room for the header, the alignment gap and `bytes`.
         unsafe {
             let after_header = block.start.as_ptr().add(size_of::<Header>());

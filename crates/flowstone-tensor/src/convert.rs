@@ -71,7 +71,11 @@ impl Tensor {
     }
 
     /// Like [`Tensor::from_bytes`], but sharing `bytes` where their alignment allows.
-    pub fn from_shared_bytes(dtype: DType, shape: impl Into<Shape>, bytes: Bytes) -> Result<Tensor> {
+    pub fn from_shared_bytes(
+        dtype: DType,
+        shape: impl Into<Shape>,
+        bytes: Bytes,
+    ) -> Result<Tensor> {
         // SAFETY: `Bytes` is immutable, and its contents don't move with it.
         unsafe {
             Tensor::from_foreign(dtype, shape.into(), bytes.as_ptr(), bytes.len(), Box::new(bytes))

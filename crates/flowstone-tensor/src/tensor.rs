@@ -89,7 +89,13 @@ impl Tensor {
             let bytes = if size == 0 { &[] } else { unsafe { slice::from_raw_parts(data, size) } };
             return Tensor::from_bytes(dtype, shape, bytes);
         }
-        Ok(Tensor { inline: [0; 2], buffer: Some(Buffer::foreign(data, owner)?), len, shape, dtype })
+        Ok(Tensor {
+            inline: [0; 2],
+            buffer: Some(Buffer::foreign(data, owner)?),
+            len,
+            shape,
+            dtype,
+        })
     }
 
     /// The element type.
@@ -209,6 +215,12 @@ impl Tensor {
         self.buffer.as_ref().is_none_or(Buffer::is_unique)
     }
 
+    /// Whether the elements are in the tensor itself, so that dropping it frees no buffer.
+    #[inline]
+    pub fn is_inline(&self) -> bool {
+        self.buffer.is_none()
+    }
+
     /// Equal for tensors that start at the same place in one buffer. Inline values have none.
     pub fn buffer_id(&self) -> Option<usize> {
         self.buffer.as_ref().map(|_| self.data().addr())
@@ -270,7 +282,13 @@ impl Tensor {
     }
 
     /// Copies `count` elements of `source`, from index `from` on, to this tensor's from `to` on.
-    pub fn copy_from(&mut self, to: usize, source: &Tensor, from: usize, count: usize) -> Result<()> {
+    pub fn copy_from(
+        &mut self,
+        to: usize,
+        source: &Tensor,
+        from: usize,
+        count: usize,
+    ) -> Result<()> {
         ensure!(self.dtype == source.dtype, "cannot copy {} to {}", source.dtype, self.dtype);
         let fits = |start: usize, len: usize| start <= len && count <= len - start;
         ensure!(

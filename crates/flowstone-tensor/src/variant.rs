@@ -17,7 +17,11 @@ pub trait VariantValue: Any + Send + Sync {
     }
 
     /// The sum that `AddN` gives; `add` sums two tensors of one shape.
-    fn add(&self, other: &Variant, add: &dyn Fn(&Tensor, &Tensor) -> Result<Tensor>) -> Result<Variant> {
+    fn add(
+        &self,
+        other: &Variant,
+        add: &dyn Fn(&Tensor, &Tensor) -> Result<Tensor>,
+    ) -> Result<Variant> {
         let _ = add;
         bail!(Internal, "cannot add a {} and a {}", self.kind(), other.kind())
     }

@@ -1,1 +1,16 @@
 //! Run TensorFlow graphs without TensorFlow.
+
+#![forbid(unsafe_code)]
+
+mod session;
+
+pub use flowstone_graph::{AttrValue, Attrs, Graph, Node, NodeBuilder, NodeId, Output};
+pub use flowstone_runtime::{
+    Build, Cancellation, Context, Device, Effects, FileAccess, Kernel, Metrics, OpSpec, OpTime,
+    OptLevel, Plan, QueueMetrics, Registry, RunOptions, SessionOptions, Trace,
+};
+pub use flowstone_tensor::{
+    Bytes, Code, Complex32, Complex64, DType, DTypes, Element, Error, PartialShape, Result, Shape,
+    Tensor, bf16, f16,
+};
+pub use session::{Session, registry};

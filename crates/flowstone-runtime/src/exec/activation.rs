@@ -1,0 +1,346 @@
+//! [`Activation`]: one run of one frame, or one iteration of a loop.
+
+use std::task::Poll;
+use std::time::Instant;
+
+use flowstone_tensor::{DType, Result, Tensor, bail, ensure};
+use smallvec::SmallVec;
+
+use super::program::{Action, Op, Program};
+use super::shielded;
+use crate::slot::{Slot, State};
+use crate::{Context, Kernel, Step, Waiter, Withdrawal};
+
+/// Ops on more elements than this take long enough that looking at the clock first costs nothing.
+const WORTH_A_CHECK: usize = 2048;
+
+pub(super) struct Activation {
+    pub(super) slots: Vec<Slot>,
+    /// The ops that haven't finished, in the program's order.
+    waiting: Vec<Waiting>,
+    /// Whether a merge went ahead of one of its inputs, which is then never used up.
+    pub(super) untidy: bool,
+}
+
+struct Waiting {
+    op: u32,
+    /// Without it, the op is waiting for its inputs.
+    parked: Option<(Box<dyn Waiter>, Instant)>,
+}
+
+impl Activation {
+    pub(super) fn new(program: &Program) -> Activation {
+        let slots = program.spare.lock().pop().unwrap_or_else(|| {
+            let mut slots = vec![Slot::default(); program.slot_count];
+            for (slot, value) in &program.constants {
+                slots[*slot as usize] = Slot::live(value.clone(), 0);
+            }
+            slots
+        });
+        Activation { slots, waiting: Vec::new(), untidy: false }
+    }
+
+    /// Keeps the slots of a finished activation for the next one.
+    pub(super) fn recycle(self, program: &Program) {
+        if !self.untidy {
+            program.spare.lock().push(self.slots);
+        }
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    /// Runs every op that can run.
+    pub(super) fn sweep(&mut self, program: &Program, step: &Step) -> Result<()> {
+        for index in 0..program.ops.len() {
+            self.run(program, index, step)?;
+        }
+        Ok(())
+    }
+
+    /// Polls the parked ops, and runs those that their results allow.
+    pub(super) fn resume(&mut self, program: &Program, step: &Step) -> Result<()> {
+        let mut rest = std::mem::take(&mut self.waiting).into_iter();
+        let result = rest.try_for_each(|Waiting { op: index, parked }| {
+            let Some((mut waiter, since)) = parked else {
+                return self.run(program, index as usize, step);
+            };
+            let op = &program.ops[index as usize];
+            let polled = shielded(|| waiter.poll(&mut self.context(op, &[], step)));
+            if matches!(polled, Ok(Poll::Pending)) {
+                self.waiting.push(Waiting { op: index, parked: Some((waiter, since)) });
+                return Ok(());
+            }
+            step.options.trace.iter().for_each(|trace| trace.wait(&op.node, since));
+            polled.and_then(|_| self.complete(op)).map_err(|error| error.at_node(&op.node.name))
+        });
+        self.waiting.extend(rest);
+        result
+    }
+
+    /// Ends every wait. It is true if all of them had just finished, so that the run can go on.
+    pub(super) fn withdraw(
+        &mut self,
+        program: &Program,
+        step: &Step,
+        notes: &mut Vec<String>,
+    ) -> bool {
+        let mut all_finished = true;
+        // The latest first: giving back a partial batch must not feed a later dequeue of this run.
+        for Waiting { op: index, parked } in std::mem::take(&mut self.waiting).into_iter().rev() {
+            let op = &program.ops[index as usize];
+            let Some((mut waiter, since)) = parked else {
+                self.waiting.push(Waiting { op: index, parked: None });
+                continue;
+            };
+            let outcome = shielded(|| waiter.cancel(&mut self.context(op, &[], step)));
+            step.options.trace.iter().for_each(|trace| trace.wait(&op.node, since));
+            match outcome {
+                Ok(Withdrawal::Finished) if self.complete(op).is_ok() => continue,
+                Ok(Withdrawal::Finished) => {}
+                Ok(Withdrawal::Withdrawn(note)) => notes.extend(note),
+                Err(error) => notes.push(format!("'{}' failed: {}", op.node.name, error.message())),
+            }
+            all_finished = false;
+        }
+        self.waiting.reverse();
+        all_finished
+    }
+
+    /// The parked ops, by name.
+    pub(super) fn waiters<'a>(
+        &'a self,
+        program: &'a Program,
+    ) -> impl Iterator<Item = (&'a str, &'a dyn Waiter)> {
+        self.waiting.iter().filter_map(|Waiting { op, parked }| {
+            Some((&*program.ops[*op as usize].node.name, &*parked.as_ref()?.0))
+        })
+    }
+
+    #[inline]
+    pub(super) fn run(&mut self, program: &Program, index: usize, step: &Step) -> Result<()> {
+        let op = &program.ops[index];
+        let states =
+            op.sources.iter().fold(0, |all, &slot| all | self.slots[slot as usize].state as u8);
+        let result = match &op.action {
+            Action::Merge => self.merge(op, index),
+            _ if states & State::Pending as u8 != 0 => {
+                self.defer(op, index);
+                Ok(())
+            }
+            Action::Loop(body) => self.compute(body, op, index, op.inputs(), step),
+            Action::Trigger => {
+                self.slots[op.token as usize].state = State::Live;
+                Ok(())
+            }
+            _ if states & State::Dead as u8 != 0 => {
+                self.mark(op, State::Dead);
+                self.release(op.inputs());
+                Ok(())
+            }
+            Action::Kernel(kernel) if states == State::Live as u8 => {
+                self.check_time(program, op, step)?;
+                self.compute(&**kernel, op, index, op.inputs(), step)
+            }
+            Action::Kernel(kernel) => {
+                self.check_time(program, op, step)?;
+                self.compute_on_variables(&**kernel, op, index, step)
+            }
+            Action::NoOp => {
+                self.slots[op.token as usize].state = State::Live;
+                Ok(())
+            }
+            Action::Identity => self.pass(op, 0, 0).map(|()| self.finish(op)),
+            Action::Switch => self.switch(op),
+            Action::Fail(error) => Err(error.clone()),
+        };
+        result.map_err(|error| error.at_node(&op.node.name))
+    }
+
+    /// Outside loops, a run that has moved queue elements goes on to its end, so as not to lose them.
+    #[inline]
+    fn check_time(&self, program: &Program, op: &Op, step: &Step) -> Result<()> {
+        let large = op
+            .sources
+            .first()
+            .is_some_and(|&slot| self.slots[slot as usize].tensor.len() > WORTH_A_CHECK);
+        if large && (program.is_loop || !step.has_committed()) { step.check() } else { Ok(()) }
+    }
+
+    #[inline]
+    fn context<'a>(&'a mut self, op: &'a Op, inputs: &'a [u32], step: &'a Step) -> Context<'a> {
+        let (first_output, output_uses) = (op.first_output as usize, &op.output_uses[..]);
+        Context {
+            slots: &mut self.slots,
+            inputs,
+            first_output,
+            output_uses,
+            node: &op.node,
+            step,
+            waiter: None,
+        }
+    }
+
+    #[inline]
+    fn compute(
+        &mut self,
+        kernel: &dyn Kernel,
+        op: &Op,
+        index: usize,
+        inputs: &[u32],
+        step: &Step,
+    ) -> Result<()> {
+        self.mark(op, State::Pending);
+        let traced = step.options.trace.as_ref().filter(|_| !matches!(op.action, Action::Loop(_)));
+        let start = traced.map(|trace| (trace, Instant::now()));
+        let mut ctx = self.context(op, inputs, step);
+        let result = shielded(|| kernel.compute(&mut ctx));
+        let waiter = ctx.waiter;
+        if let Some((trace, start)) = start {
+            trace.op(&op.node, start);
+        }
+        self.release(inputs);
+        match waiter {
+            None => result.and_then(|()| self.complete(op)),
+            Some(waiter) => {
+                self.waiting
+                    .push(Waiting { op: index as u32, parked: Some((waiter, Instant::now())) });
+                result
+            }
+        }
+    }
+
+    /// Reads the V1 variables that a kernel wants as values, at the last moment.
+    fn compute_on_variables(
+        &mut self,
+        kernel: &dyn Kernel,
+        op: &Op,
+        index: usize,
+        step: &Step,
+    ) -> Result<()> {
+        let is_variable = |&slot: &u32| self.slots[slot as usize].state != State::Live;
+        if op.forwards && op.inputs().iter().any(is_variable) {
+            if op.node.operation.op() == "IdentityN" && op.node.name.contains("_variable_copy") {
+                step.record_launch();
+            }
+            (0..op.output_uses.len()).try_for_each(|position| self.pass(op, position, position))?;
+            self.finish(op);
+            return Ok(());
+        }
+        let mut inputs = SmallVec::<[u32; 8]>::from_slice(op.inputs());
+        let slot_count = self.slots.len();
+        for (input, edge) in inputs.iter_mut().zip(op.node.operation.input_types()) {
+            let slot = &self.slots[*input as usize];
+            if slot.state != State::Live && !edge.is_ref {
+                let value = Slot::live(slot.read_variable()?, 1);
+                self.release(&[std::mem::replace(input, self.slots.len() as u32)]);
+                self.slots.push(value);
+            }
+        }
+        let result = self.compute(kernel, op, index, &inputs, step);
+        self.slots.truncate(slot_count);
+        result
+    }
+
+    /// Moves an input to an output. A reference that loses its type goes on as an alias.
+    #[inline]
+    fn pass(&mut self, op: &Op, input: usize, output: usize) -> Result<()> {
+        let source = &mut self.slots[op.sources[input] as usize];
+        let (tensor, state) = match source.state {
+            State::Ref if !op.node.operation.output_types()[output].is_ref => {
+                (source.alias()?, State::Alias)
+            }
+            state => (source.take(), state),
+        };
+        self.slots[op.first_output as usize + output].set(tensor, state, op.output_uses[output]);
+        Ok(())
+    }
+
+    #[inline]
+    fn switch(&mut self, op: &Op) -> Result<()> {
+        let slot = &self.slots[op.sources[1] as usize];
+        let selector =
+            if slot.state == State::Live { &slot.tensor } else { &slot.read_variable()? };
+        ensure!(
+            selector.rank() == 0,
+            "The second input must be a scalar, but it has shape {}",
+            selector.shape()
+        );
+        let last = op.output_uses.len() - 1;
+        let way = match selector.dtype() {
+            DType::Bool => usize::from(*selector.item::<bool>()?),
+            _ => usize::try_from(*selector.item::<i32>()?).unwrap_or(last),
+        };
+        self.mark(op, State::Dead);
+        self.pass(op, 0, way.min(last))?;
+        self.finish(op);
+        Ok(())
+    }
+
+    fn merge(&mut self, op: &Op, index: usize) -> Result<()> {
+        let state = |&slot: &u32| self.slots[slot as usize].state;
+        let pending = |slots: &[u32]| slots.iter().any(|slot| state(slot) == State::Pending);
+        let live = op
+            .inputs()
+            .iter()
+            .position(|slot| !matches!(state(slot), State::Dead | State::Pending));
+        let early = pending(op.inputs());
+        if pending(op.controls()) || (early && live.is_none()) {
+            self.defer(op, index);
+            return Ok(());
+        }
+        self.untidy |= early;
+        match live {
+            Some(input) => {
+                self.pass(op, input, 0)?;
+                self.slots[op.first_output as usize + 1].set(
+                    Tensor::scalar(input as i32),
+                    State::Live,
+                    op.output_uses[1],
+                );
+                self.slots[op.token as usize].state = State::Live;
+            }
+            None => self.mark(op, State::Dead),
+        }
+        self.release(op.inputs());
+        Ok(())
+    }
+
+    #[cold]
+    fn defer(&mut self, op: &Op, index: usize) {
+        self.mark(op, State::Pending);
+        self.waiting.push(Waiting { op: index as u32, parked: None });
+    }
+
+    /// Gives an op's outputs and its token a state that has no value.
+    #[inline]
+    fn mark(&mut self, op: &Op, state: State) {
+        let outputs = &mut self.slots[op.first_output as usize..][..op.output_uses.len()];
+        outputs.iter_mut().for_each(|slot| slot.state = state);
+        self.slots[op.token as usize].state = state;
+    }
+
+    #[inline]
+    fn complete(&mut self, op: &Op) -> Result<()> {
+        let outputs = self.slots[op.first_output as usize..].iter().zip(&op.output_uses);
+        for (position, (slot, &uses)) in outputs.enumerate() {
+            if slot.state == State::Pending && uses != 0 {
+                bail!(Internal, "the kernel did not set output {position}");
+            }
+        }
+        self.slots[op.token as usize].state = State::Live;
+        Ok(())
+    }
+
+    #[inline]
+    fn finish(&mut self, op: &Op) {
+        self.slots[op.token as usize].state = State::Live;
+        self.release(op.inputs());
+    }
+
+    #[inline]
+    fn release(&mut self, inputs: &[u32]) {
+        inputs.iter().for_each(|&slot| self.slots[slot as usize].release());
+    }
+}

@@ -1,0 +1,75 @@
+//! A frame's nodes, laid out for running.
+
+use std::sync::Arc;
+
+use flowstone_tensor::{Error, Tensor};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::looping::Loop;
+use crate::Kernel;
+use crate::kernel::NodeInfo;
+use crate::slot::Slot;
+
+pub(super) enum Action {
+    Kernel(Arc<dyn Kernel>),
+    NoOp,
+    Trigger,
+    Identity,
+    Switch,
+    Merge,
+    Loop(Arc<Loop>),
+    Fail(Error),
+}
+
+pub(super) struct Op {
+    pub(super) action: Action,
+    /// The slots of its data inputs, then those of its control inputs.
+    pub(super) sources: SmallVec<[u32; 4]>,
+    pub(super) input_count: u32,
+    pub(super) first_output: u32,
+    pub(super) output_uses: SmallVec<[u32; 4]>,
+    /// The slot whose state its control successors read.
+    pub(super) token: u32,
+    /// Whether each output is the input at its position, and so shares a V1 variable's storage.
+    pub(super) forwards: bool,
+    pub(super) node: NodeInfo,
+}
+
+impl Op {
+    #[inline]
+    pub(super) fn inputs(&self) -> &[u32] {
+        &self.sources[..self.input_count as usize]
+    }
+
+    #[inline]
+    pub(super) fn controls(&self) -> &[u32] {
+        &self.sources[self.input_count as usize..]
+    }
+}
+
+/// A slot that is filled from outside its frame, and how many reads it gets.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Port {
+    pub(super) slot: u32,
+    pub(super) uses: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Program {
+    pub(super) ops: Vec<Op>,
+    pub(super) constants: Vec<(u32, Tensor)>,
+    pub(super) slot_count: usize,
+    pub(super) is_loop: bool,
+    /// Slots of finished runs, which hold nothing but the constants.
+    pub(super) spare: Mutex<Vec<Vec<Slot>>>,
+}
+
+/// A whole flow, ready to run.
+pub(crate) struct Routine {
+    pub(super) program: Program,
+    /// For each feed, its slot, unless nothing reads it.
+    pub(super) feeds: Vec<Option<Port>>,
+    pub(super) fetches: Vec<(u32, Arc<str>)>,
+    pub(super) notes: Vec<String>,
+}

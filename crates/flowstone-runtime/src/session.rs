@@ -1,0 +1,244 @@
+//! [`Session`]: a graph with its resources and plans.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use flowstone_graph::{Graph, Library, Node, NodeId, Operation, Output};
+use flowstone_tensor::{Result, Tensor, ensure};
+use parking_lot::{Mutex, RwLock};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::engine::Engine;
+use crate::exec::Routine;
+use crate::flow::{Flow, Request};
+use crate::{Metrics, Plan, Registry, ResourceManager, RunOptions, SessionOptions, Step};
+
+/// A cache that reaches this size starts again, so that a growing graph doesn't grow it for ever.
+const MAX_PLANS: usize = 512;
+
+/// A graph that may grow while sessions use it.
+pub type SharedGraph = Arc<RwLock<Graph>>;
+
+/// Runs a graph, and holds its variables, queues and tables. Any number of threads may use it at
+/// once. Clones are the same session, which closes when the last is dropped.
+#[derive(Clone)]
+pub struct Session(Arc<Shared>);
+
+struct Shared {
+    graph: SharedGraph,
+    engine: Arc<Engine>,
+    /// By the hash of their requests, which needs no allocation.
+    plans: RwLock<FxHashMap<u64, Arc<Plan>>>,
+    /// Single ops by name. As in TensorFlow, equal ops share a kernel and so its random stream.
+    eager: Mutex<FxHashMap<String, Vec<(Arc<Operation>, Arc<Routine>)>>>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.engine.close();
+    }
+}
+
+impl Session {
+    /// A session over a graph of its own.
+    pub fn new(graph: Graph, registry: Arc<Registry>, options: SessionOptions) -> Result<Session> {
+        Session::over(Arc::new(RwLock::new(graph)), registry, options)
+    }
+
+    /// A session over a graph that others may add to.
+    pub fn over(
+        graph: SharedGraph,
+        registry: Arc<Registry>,
+        options: SessionOptions,
+    ) -> Result<Session> {
+        let (engine, (plans, eager)) = (Engine::new(registry, options)?, Default::default());
+        Ok(Session(Arc::new(Shared { graph, engine, plans, eager })))
+    }
+
+    /// Computes `fetches` and runs `targets`, with `feeds` in place of the tensors that they name.
+    pub fn run<'a>(
+        &self,
+        feeds: impl IntoIterator<Item = (&'a str, Tensor)>,
+        fetches: &[&str],
+        targets: &[&str],
+    ) -> Result<Vec<Tensor>> {
+        self.run_with(&RunOptions::default(), feeds, fetches, targets)
+    }
+
+    /// [`Session::run`] with a timeout, a cancellation token or a trace.
+    pub fn run_with<'a>(
+        &self,
+        options: &RunOptions,
+        feeds: impl IntoIterator<Item = (&'a str, Tensor)>,
+        fetches: &[&str],
+        targets: &[&str],
+    ) -> Result<Vec<Tensor>> {
+        let (names, values): (Vec<_>, Vec<_>) = feeds.into_iter().unzip();
+        self.run_plan(&*self.prepare_named(&names, fetches, targets)?, values, options)
+    }
+
+    fn prepare_named(
+        &self,
+        feeds: &[&str],
+        fetches: &[&str],
+        targets: &[&str],
+    ) -> Result<Arc<Plan>> {
+        let graph = self.0.graph.read();
+        let outputs = |names: &[&str]| {
+            names.iter().map(|name| graph.output_named(name)).collect::<Result<Vec<_>>>()
+        };
+        let (feeds, fetches) = (outputs(feeds)?, outputs(fetches)?);
+        let targets =
+            targets.iter().map(|name| graph.node_named(name)).collect::<Result<Vec<_>>>()?;
+        drop(graph);
+        self.prepare(&feeds, &fetches, &targets)
+    }
+
+    /// The plan for a kind of run, made now unless it is cached.
+    pub fn prepare(
+        &self,
+        feeds: &[Output],
+        fetches: &[Output],
+        targets: &[NodeId],
+    ) -> Result<Arc<Plan>> {
+        let (key, graph) = (FxBuildHasher.hash_one((feeds, fetches, targets)), self.0.graph.read());
+        let fits = |plan: &&Arc<Plan>| {
+            let Request { feeds: a, fetches: b, targets: c } = &plan.request;
+            (&a[..], &b[..], &c[..], plan.graph_version)
+                == (feeds, fetches, targets, graph.version())
+        };
+        if let Some(plan) = self.0.plans.read().get(&key).filter(fits) {
+            return Ok(plan.clone());
+        }
+        Step::new(self.0.engine.clone(), RunOptions::default()).check_open()?;
+        ensure!(
+            !fetches.is_empty() || !targets.is_empty(),
+            "Must specify at least one target to fetch or execute."
+        );
+        let request =
+            Request { feeds: feeds.to_vec(), fetches: fetches.to_vec(), targets: targets.to_vec() };
+        let plan = Arc::new(Plan::new(&self.0.engine, &graph, request)?);
+        let mut plans = self.0.plans.write();
+        if plans.len() >= MAX_PLANS {
+            plans.clear();
+        }
+        plans.insert(key, plan.clone());
+        Ok(plan)
+    }
+
+    /// Runs a plan of this session, with a value for each of its feeds.
+    pub fn run_plan(
+        &self,
+        plan: &Plan,
+        feeds: Vec<Tensor>,
+        options: &RunOptions,
+    ) -> Result<Vec<Tensor>> {
+        let engine = &self.0.engine;
+        ensure!(plan.engine_address == Arc::as_ptr(engine).addr(), "the plan is another session's");
+        plan.check_feeds(&feeds)?;
+        self.run_routine(&plan.version(engine, &self.0.graph)?.routine, feeds, options)
+    }
+
+    fn run_routine(
+        &self,
+        routine: &Routine,
+        feeds: Vec<Tensor>,
+        options: &RunOptions,
+    ) -> Result<Vec<Tensor>> {
+        let step = Step::new(self.0.engine.clone(), options.clone());
+        step.check_open()?;
+        self.0.engine.limited(|| routine.run(&step, feeds)).map_err(|error| step.with_losses(error))
+    }
+
+    /// Runs one op, or a function of `library`, outside the graph but on the session's resources.
+    pub fn execute(
+        &self,
+        operation: Operation,
+        library: Arc<Library>,
+        inputs: Vec<Tensor>,
+    ) -> Result<Vec<Tensor>> {
+        operation.check()?;
+        let (op, expected) = (operation.op(), operation.input_types());
+        ensure!(
+            inputs.len() == expected.len(),
+            "{op} takes {} inputs, got {}",
+            expected.len(),
+            inputs.len()
+        );
+        for (index, (input, edge)) in inputs.iter().zip(expected).enumerate() {
+            ensure!(
+                edge.accepts(input.dtype().into()),
+                "input {index} of {op} must be {edge}, got {}",
+                input.dtype()
+            );
+        }
+        self.run_routine(&*self.single_op(operation, library)?, inputs, &RunOptions::default())
+    }
+
+    fn single_op(&self, operation: Operation, library: Arc<Library>) -> Result<Arc<Routine>> {
+        // A function's name may mean something else in the next library.
+        let cacheable =
+            !library.has_function(operation.op()) && operation.attrs().functions().next().is_none();
+        let mut eager = self.0.eager.lock();
+        let known = eager.entry(operation.op().into()).or_default();
+        if let Some((_, routine)) =
+            known.iter().find(|(other, _)| other.attrs() == operation.attrs())
+        {
+            return Ok(routine.clone());
+        }
+        let (mut graph, operation) = (Graph::with_library(library), Arc::new(operation));
+        let mut feeds = Vec::new();
+        for (index, edge) in operation.input_types().iter().enumerate() {
+            feeds.push(graph.placeholder(
+                format!("input_{index}").as_str(),
+                edge.dtype,
+                flowstone_tensor::PartialShape::UNKNOWN,
+            )?);
+        }
+        let (name, inputs) = (graph.unique_name(operation.op()).into(), feeds.clone());
+        let id = graph.push(Node {
+            name,
+            device: String::new(),
+            operation: operation.clone(),
+            inputs,
+            controls: vec![],
+        })?;
+        let fetches = (0..operation.output_types().len()).map(|index| id.output(index)).collect();
+        let mut flow =
+            Flow::new(&self.0.engine, &graph, &Request { feeds, fetches, targets: vec![id] })?;
+        let routine = Arc::new(self.0.engine.compile(&mut flow)?);
+        if cacheable {
+            if known.len() >= MAX_PLANS {
+                known.clear();
+            }
+            known.push((operation, routine.clone()));
+        }
+        Ok(routine)
+    }
+
+    /// The graph.
+    pub fn graph(&self) -> &SharedGraph {
+        &self.0.graph
+    }
+
+    /// The ops that it can run.
+    pub fn registry(&self) -> &Arc<Registry> {
+        &self.0.engine.registry
+    }
+
+    /// Its variables, queues and tables, by container and name.
+    pub fn resources(&self) -> &ResourceManager {
+        &self.0.engine.resources
+    }
+
+    /// What its runs have done so far.
+    pub fn metrics(&self) -> Metrics {
+        self.0.engine.counters.snapshot()
+    }
+
+    /// Ends current and future runs with `CANCELLED`, and deletes the resources.
+    pub fn close(&self) {
+        self.0.engine.close();
+        self.0.plans.write().clear();
+    }
+}
