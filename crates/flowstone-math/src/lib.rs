@@ -7,6 +7,7 @@ pub mod epilogue;
 pub mod fused;
 pub mod gemm;
 pub mod optimize;
+pub mod normalize;
 pub mod pool;
 pub mod pooling;
 pub mod random;

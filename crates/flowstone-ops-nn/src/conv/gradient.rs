@@ -1,0 +1,126 @@
+//! The gradients of convolutions. That with respect to the input is the transposed convolution.
+
+use flowstone_math::conv::{Convolution, scalar};
+
+use super::Geometry;
+use crate::prelude::*;
+
+pub(super) fn register(registry: &mut Registry) {
+    for name in
+        ["Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput"]
+    {
+        pure(registry, name, described_input, |node| input_gradient(node, Tensor::to_shape));
+    }
+    for name in ["Conv2DBackpropInputV2", "Conv3DBackpropInput"] {
+        pure(registry, name, shape::same_as_input, |node| input_gradient(node, own_shape));
+    }
+    for name in
+        ["Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter"]
+    {
+        pure(
+            registry,
+            name,
+            |node| Ok(vec![node.described_by(1)]),
+            |node| filter_gradient(node, Tensor::to_shape),
+        );
+    }
+    for name in ["Conv2DBackpropFilterV2", "Conv3DBackpropFilter"] {
+        pure(
+            registry,
+            name,
+            |node| Ok(vec![node.input(1).clone()]),
+            |node| filter_gradient(node, own_shape),
+        );
+    }
+}
+
+/// Finds the result's shape in an input, which either lists it or has it.
+type ShapeSource = fn(&Tensor) -> Result<Shape>;
+
+fn own_shape(x: &Tensor) -> Result<Shape> {
+    Ok(x.shape().clone())
+}
+
+fn described_input(node: &ShapeContext<'_>) -> Shapes {
+    let described = node.described_by(0);
+    Ok(if described.rank() == Some(2) { vec![] } else { vec![described] })
+}
+
+/// The convolution whose output `gradient` belongs to. Both it and `input` have channels last.
+fn forward(
+    geometry: &Geometry,
+    input: &[usize],
+    filter: &[usize],
+    gradient: &Tensor,
+) -> Result<Convolution> {
+    let (conv, shape) = geometry.resolve(input, filter)?;
+    ensure!(
+        *gradient.shape() == shape,
+        "Size of out_backprop doesn't match computed: actual = {}, computed = {shape} (channels last)",
+        gradient.shape()
+    );
+    Ok(conv)
+}
+
+fn input_gradient(node: &Build<'_>, shape_of: ShapeSource) -> Built {
+    let geometry = Geometry::of(node)?;
+    let layout = geometry.sliding.layout;
+    single(move |ctx| {
+        let (mut shape, filter) = (shape_of(ctx.input(0))?, widen(ctx.input(1))?);
+        let gradient = layout.to_last(ctx.input(2))?;
+        let gradient = widen(&gradient)?;
+        match (&shape[..], &filter.shape()[..], &gradient.shape()[..]) {
+            // The sizes may be the height and width alone.
+            (&[height, width], &[_, _, channels, _], &[batch, ..]) => {
+                shape = [batch, height, width, channels].into();
+            }
+            _ => layout.order_last(&mut shape),
+        }
+        let conv = forward(&geometry, &shape, filter.shape(), &gradient)?;
+        let vacuous = filter.is_empty() || gradient.is_empty() || shape.contains(&0);
+        let mut out = allocate(filter.dtype(), shape, vacuous)?;
+        match out.dtype() {
+            _ if vacuous => {}
+            DType::F32 => conv
+                .input_gradient(filter.as_slice()?, gradient.as_slice()?, out.as_mut_slice()?)
+                .map_err(exhausted)?,
+            dtype => dispatch!(dtype, [f64, i64], T => {
+                let (filter, gradient) = (filter.as_slice()?, gradient.as_slice()?);
+                scalar::add_input_gradient::<T>(&conv, filter, gradient, out.as_mut_slice()?)
+            }),
+        }
+        layout.restore(narrow(out, ctx.output_dtype(0))?)
+    })
+}
+
+fn filter_gradient(node: &Build<'_>, shape_of: ShapeSource) -> Built {
+    let geometry = Geometry::of(node)?;
+    let layout = geometry.sliding.layout;
+    single(move |ctx| {
+        let (input, gradient) = (layout.to_last(ctx.input(0))?, layout.to_last(ctx.input(2))?);
+        let (input, gradient, shape) = (widen(&input)?, widen(&gradient)?, shape_of(ctx.input(1))?);
+        let conv = forward(&geometry, input.shape(), &shape, &gradient)?;
+        let vacuous = input.is_empty() || gradient.is_empty() || shape.contains(&0);
+        let mut out = allocate(input.dtype(), shape, vacuous)?;
+        match out.dtype() {
+            _ if vacuous => {}
+            DType::F32 => conv
+                .filter_gradient(input.as_slice()?, gradient.as_slice()?, out.as_mut_slice()?)
+                .map_err(exhausted)?,
+            _ => {
+                let (input, gradient) = (input.as_slice()?, gradient.as_slice()?);
+                scalar::add_filter_gradient::<f64>(&conv, input, gradient, out.as_mut_slice()?)
+            }
+        }
+        narrow(out, ctx.output_dtype(0))
+    })
+}
+
+/// The `f32` routines overwrite their output, and the others add to it.
+fn allocate(dtype: DType, shape: Shape, vacuous: bool) -> Result<Tensor> {
+    if dtype == DType::F32 && !vacuous {
+        Tensor::scratch(dtype, shape)
+    } else {
+        Tensor::zeros(dtype, shape)
+    }
+}

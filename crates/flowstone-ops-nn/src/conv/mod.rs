@@ -1,0 +1,179 @@
+//! Convolution in one to three dimensions: plain, grouped and depthwise.
+
+mod gradient;
+mod padded;
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use flowstone_math::conv::{Convolution, Method, PackedFilter, scalar};
+
+use crate::layout::Layout;
+use crate::prelude::*;
+use crate::sliding::{Sliding, known_dims};
+
+pub(crate) fn register(registry: &mut Registry) {
+    for name in ["Conv2D", "Conv3D", "DepthwiseConv2dNative"] {
+        pure(registry, name, output_shape, |node| {
+            let forward = Forward::new(node, 1)?;
+            single(move |ctx| {
+                let out = forward.wide(ctx.input(0), ctx.input(1))?;
+                forward.geometry.sliding.layout.restore(narrow(out, ctx.output_dtype(0))?)
+            })
+        });
+    }
+    pure(
+        registry,
+        "Conv",
+        |node| match node.attr("batch_dims")? {
+            1usize => output_shape(node),
+            _ => Ok(vec![]),
+        },
+        any_batch,
+    );
+    gradient::register(registry);
+    padded::register(registry);
+}
+
+pub(crate) fn output_shape(node: &ShapeContext<'_>) -> Shapes {
+    let Geometry { sliding, depthwise } = Geometry::of(node)?;
+    let filter = known_dims(node.input(1), sliding.rank())?;
+    let (inputs, outputs) = (filter[filter.len() - 2], filter[filter.len() - 1]);
+    let channels =
+        if depthwise { inputs.zip(outputs).and_then(|(a, b)| a.checked_mul(b)) } else { outputs };
+    Ok(vec![sliding.infer(node.input(0), &filter, &|_| channels)?])
+}
+
+/// What the attributes of a convolution, or of its gradients, say of its geometry.
+pub(crate) struct Geometry {
+    pub sliding: Sliding,
+    /// Whether the filter's last axis is a multiplier of the input's channels.
+    pub depthwise: bool,
+}
+
+impl Geometry {
+    pub(crate) fn of(op: &Operation) -> Result<Geometry> {
+        let rank = match op.op() {
+            "Conv" => op.attr::<Vec<i64>>("strides")?.len().clamp(3, 5),
+            name if name.contains("3D") => 5,
+            _ => 4,
+        };
+        Ok(Geometry { sliding: Sliding::of(op, rank)?, depthwise: op.op().contains("Depthwise") })
+    }
+
+    /// The convolution of tensors of these shapes, and its output's. Channels come last.
+    pub(crate) fn resolve(
+        &self,
+        input: &[usize],
+        filter: &[usize],
+    ) -> Result<(Convolution, Shape)> {
+        self.sliding.check_rank("input", input)?;
+        self.sliding.check_rank("filter", filter)?;
+        let last = input.len() - 1;
+        let (inputs, filter_inputs, mut outputs) = (input[last], filter[last - 1], filter[last]);
+        let groups = if self.depthwise {
+            ensure!(
+                inputs == filter_inputs,
+                "input and filter must have the same depth: {inputs} vs {filter_inputs}"
+            );
+            outputs = Shape::from([inputs, outputs]).elements()?;
+            inputs
+        } else {
+            ensure!(
+                filter_inputs > 0 && inputs.is_multiple_of(filter_inputs),
+                "input depth must be evenly divisible by filter depth: {inputs} vs {filter_inputs}"
+            );
+            inputs / filter_inputs
+        };
+        let groups = groups.max(1);
+        ensure!(
+            outputs.is_multiple_of(groups),
+            "output depth must be evenly divisible by number of groups: {outputs} vs {groups}"
+        );
+        let (window, shape) = self.sliding.window(input, filter, outputs)?;
+        Ok((Convolution { window, inputs, outputs, groups }, shape))
+    }
+}
+
+/// A constant filter, packed for each method that its inputs' shapes have called for.
+#[derive(Default)]
+pub(crate) struct PackedFilters(Mutex<Vec<((Method, usize), Arc<PackedFilter>)>>);
+
+impl PackedFilters {
+    /// `filter` and `scales` must be the same in every call.
+    pub(crate) fn get(
+        &self,
+        conv: &Convolution,
+        filter: &[f32],
+        scales: Option<&[f32]>,
+    ) -> Result<Arc<PackedFilter>> {
+        let key = (conv.method(), conv.groups);
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, packed)) = known.iter().find(|(other, _)| *other == key) {
+            return Ok(packed.clone());
+        }
+        let packed = Arc::new(conv.pack(filter, scales).map_err(exhausted)?);
+        known.push((key, packed.clone()));
+        Ok(packed)
+    }
+}
+
+/// A convolution of any type.
+pub(crate) struct Forward {
+    pub geometry: Geometry,
+    packed: Option<PackedFilters>,
+}
+
+impl Forward {
+    /// For a node whose filter is the input at `filter`.
+    pub(crate) fn new(node: &Build<'_>, filter: usize) -> Result<Forward> {
+        let packed = node.constant_input(filter).map(|_| PackedFilters::default());
+        Ok(Forward { geometry: Geometry::of(node)?, packed })
+    }
+
+    /// The result in its wide type, with its channels last.
+    pub(crate) fn wide(&self, input: &Tensor, filter: &Tensor) -> Result<Tensor> {
+        let input = self.geometry.sliding.layout.to_last(input)?;
+        let (conv, shape) = self.geometry.resolve(input.shape(), filter.shape())?;
+        let (input, filter) = (widen(&input)?, widen(filter)?);
+        if input.is_empty() || shape.contains(&0) {
+            return Tensor::zeros(input.dtype(), shape);
+        }
+        ensure!(!filter.is_empty(), "filter must not have zero elements: {}", filter.shape());
+        if input.dtype() != DType::F32 {
+            let mut out = Tensor::zeros(input.dtype(), shape)?;
+            dispatch!(input.dtype(), [f64, i64], T => {
+                let (input, filter) = (input.as_slice()?, filter.as_slice()?);
+                scalar::add_convolution::<T>(&conv, input, filter, out.as_mut_slice()?)
+            });
+            return Ok(out);
+        }
+        let mut out = Tensor::scratch(DType::F32, shape)?;
+        let (input, filter, plain) = (input.as_slice()?, filter.as_slice()?, Epilogue::default());
+        let done = match &self.packed {
+            Some(packed) => {
+                let packed = packed.get(&conv, filter, None)?;
+                conv.run_packed(input, &packed, &plain, out.as_mut_slice()?)
+            }
+            None => conv.run(input, filter, &plain, out.as_mut_slice()?),
+        };
+        done.map_err(exhausted)?;
+        Ok(out)
+    }
+}
+
+/// `Conv`, whose images may have any number of batch axes.
+fn any_batch(node: &Build<'_>) -> Built {
+    let (forward, batch_rank) = (Forward::new(node, 1)?, node.attr::<usize>("batch_dims")?);
+    let layout: Layout = forward.geometry.sliding.layout;
+    single(move |ctx| {
+        let input = ctx.input(0);
+        let Some((batch, image)) = input.shape().split_at_checked(batch_rank) else {
+            bail!(InvalidArgument, "input {} lacks {batch_rank} batch dimensions", input.shape());
+        };
+        let flat = Shape::from(image).inserted(0, Shape::from(batch).elements()?);
+        let out = forward.wide(&input.clone().reshape(flat)?, ctx.input(1))?;
+        let out = layout.restore(narrow(out, input.dtype())?)?;
+        let shape = [batch, &out.shape()[1..]].concat();
+        out.reshape(shape)
+    })
+}

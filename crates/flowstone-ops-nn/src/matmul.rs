@@ -1,0 +1,136 @@
+//! `MatMul`, and the packing of weights that it meets again.
+
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use flowstone_math::gemm::PackedMatrix;
+
+use crate::batch_matmul::{matrix, multiply};
+use crate::prelude::*;
+
+/// Weights this small stay in the nearest cache, where packing gains nothing.
+const SMALL_WEIGHTS: usize = 4096;
+
+pub(crate) fn register(registry: &mut Registry) {
+    for name in ["MatMul", "SparseMatMul"] {
+        pure(registry, name, product_shape, |node| {
+            let product = MatMul::new(node)?;
+            single(move |ctx| narrow(product.wide(ctx)?, ctx.output_dtype(0)))
+        });
+    }
+}
+
+fn transposes(op: &Operation) -> Result<[bool; 2]> {
+    Ok([op.attr("transpose_a")?, op.attr("transpose_b")?])
+}
+
+pub(crate) fn product_shape(node: &ShapeContext<'_>) -> Shapes {
+    let [left, right] = transposes(node)?.map(usize::from);
+    Ok(vec![PartialShape::new([node.dims::<2>(0)?[left], node.dims::<2>(1)?[1 - right]])])
+}
+
+/// The product of a node's first two inputs.
+pub(crate) struct MatMul {
+    transposes: [bool; 2],
+    /// Present if the right operand is constant.
+    constant: Option<OnceLock<Result<PackedMatrix>>>,
+    recent: Mutex<Recent>,
+}
+
+/// The right operand of the last call. In a loop, a variable's value comes again and again.
+#[derive(Default)]
+struct Recent {
+    step: u64,
+    /// None once the step has shown that the operand varies.
+    buffer: Option<usize>,
+    packed: Weak<StepWeights>,
+}
+
+/// Weights that are packed until their step ends.
+struct StepWeights {
+    /// Holding the tensor keeps its buffer from being written or reused.
+    source: Tensor,
+    packed: PackedMatrix,
+}
+
+impl Resource for StepWeights {
+    fn kind(&self) -> &'static str {
+        "packed weights"
+    }
+}
+
+impl MatMul {
+    pub(crate) fn new(node: &Build<'_>) -> Result<MatMul> {
+        let constant = node.constant_input(1).map(|_| OnceLock::new());
+        Ok(MatMul { transposes: transposes(node)?, constant, recent: Mutex::default() })
+    }
+
+    /// The product, in its wide type.
+    #[inline]
+    pub(crate) fn wide(&self, ctx: &Context<'_>) -> Result<Tensor> {
+        let (a, b) = (ctx.input(0), ctx.input(1));
+        let (&[a_rows, a_columns], &[b_rows, b_columns]) = (&a.shape()[..], &b.shape()[..]) else {
+            bail!(InvalidArgument, "both inputs must be matrices: {} and {}", a.shape(), b.shape());
+        };
+        let (Ok(a_values), Ok(b_values)) = (as_f32(a), as_f32(b)) else {
+            return multiply(&*widen(a)?, &*widen(b)?, self.transposes);
+        };
+        let left = matrix(a_values, [a_rows, a_columns], self.transposes[0]);
+        let right = matrix(b_values, [b_rows, b_columns], self.transposes[1]);
+        let ([rows, depth], [right_depth, columns]) = (left.shape(), right.shape());
+        ensure!(
+            depth == right_depth,
+            "Matrix size-incompatible: In[0]: {}, In[1]: {}",
+            a.shape(),
+            b.shape()
+        );
+        let mut out = Tensor::scratch(DType::F32, [rows, columns])?;
+        let repeated;
+        let right = match &self.constant {
+            _ if out.is_empty() || (b.len() <= SMALL_WEIGHTS && !self.transposes[1]) => {
+                Right::Plain(right)
+            }
+            Some(packed) => {
+                let packed = packed.get_or_init(|| pack(right));
+                Right::Packed(packed.as_ref().map_err(Error::clone)?)
+            }
+            None => {
+                repeated = self.repeated(ctx, right)?;
+                repeated.as_ref().map_or(Right::Plain(right), |held| Right::Packed(&held.packed))
+            }
+        };
+        gemm::multiply(left, right, &Epilogue::default(), out.as_mut_slice()?)
+            .map_err(exhausted)?;
+        Ok(out)
+    }
+
+    /// The packed `weights`, from their second use in a step on.
+    fn repeated(&self, ctx: &Context<'_>, matrix: Matrix<'_>) -> Result<Option<Arc<StepWeights>>> {
+        let (step, source) = (ctx.step(), ctx.input(1));
+        let Ok(mut recent) = self.recent.try_lock() else { return Ok(None) };
+        if recent.step != step.id() {
+            *recent = Recent { step: step.id(), buffer: source.buffer_id(), packed: Weak::new() };
+            return Ok(None);
+        }
+        if recent.buffer.is_none() || recent.buffer != source.buffer_id() || source.is_unique() {
+            recent.buffer = None;
+            return Ok(None);
+        }
+        if let Some(weights) = recent.packed.upgrade() {
+            return Ok((weights.source.shape() == source.shape()).then_some(weights));
+        }
+        let weights = Arc::new(StepWeights { source: source.clone(), packed: pack(matrix)? });
+        recent.packed = Arc::downgrade(&weights);
+        step.step_resources().handle("_packed", ctx.node_name()).replace(Some(weights.clone()));
+        Ok(Some(weights))
+    }
+}
+
+/// Unlike `as_slice`, this builds no message for another type.
+#[inline]
+fn as_f32(x: &Tensor) -> Result<&[f32], ()> {
+    if x.dtype() == DType::F32 { x.as_slice().map_err(drop) } else { Err(()) }
+}
+
+fn pack(weights: Matrix<'_>) -> Result<PackedMatrix> {
+    PackedMatrix::new(weights, None).map_err(exhausted)
+}

@@ -1,0 +1,54 @@
+//! The fused recurrent cells of `tf.contrib.rnn`.
+
+mod gru;
+mod lstm;
+mod lstm_gradient;
+
+use crate::prelude::*;
+
+pub(crate) fn register(registry: &mut Registry) {
+    gru::register(registry);
+    lstm::register(registry);
+    lstm_gradient::register(registry);
+}
+
+/// A cell's weights, whose first rows meet its input and whose others meet its state.
+struct Weights<'a> {
+    input: Matrix<'a>,
+    state: Matrix<'a>,
+}
+
+impl<'a> Weights<'a> {
+    fn new(weights: &'a Tensor, inputs: usize) -> Result<Weights<'a>> {
+        let (values, rows, columns) = (weights.as_slice()?, weights.shape()[0], weights.shape()[1]);
+        let state = Matrix::new(&values[inputs * columns..], rows - inputs, columns);
+        Ok(Weights { input: Matrix::new(values, inputs, columns), state })
+    }
+}
+
+/// `values * weights + bias`, for `rows` rows of values.
+fn product(
+    values: &[f32],
+    rows: usize,
+    weights: Matrix<'_>,
+    bias: Option<&[f32]>,
+) -> Result<Tensor> {
+    let [depth, columns] = weights.shape();
+    let mut out = Tensor::scratch(DType::F32, [rows, columns])?;
+    let (left, epilogue) =
+        (Matrix::new(values, rows, depth), Epilogue { bias, ..Epilogue::default() });
+    gemm::multiply(left, Right::Plain(weights), &epilogue, out.as_mut_slice()?)
+        .map_err(exhausted)?;
+    Ok(out)
+}
+
+/// Replaces `out` with `activation(out + left * right)`.
+fn add_product(
+    left: Matrix<'_>,
+    right: Right<'_>,
+    activation: Activation,
+    out: &mut [f32],
+) -> Result<()> {
+    let epilogue = Epilogue { bias: None, addend: Addend::Output, activation };
+    gemm::multiply(left, right, &epilogue, out).map_err(exhausted)
+}
