@@ -36,6 +36,6 @@ pub trait Codec: Sized {
 pub fn decode_message<M: Message + Default>(bytes: Bytes) -> Result<M> {
     M::decode(bytes).map_err(|cause| {
         let name = std::any::type_name::<M>().rsplit("::").next().unwrap_or_default();
-        error!(InvalidArgument, "Invalid {name}: {cause}")
+        error!(InvalidArgument, "Invalid {name}, truncated or damaged: {cause}")
     })
 }

@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 
 use flowstone_tensor::{Budget, Bytes, Error, Result, bail, error};
 
+/// A pattern that repeats `*/../` fits a number of paths that is exponential in its length.
+const MAX_MATCHES: usize = 5_000_000;
+
 /// Gives the path to open in place of the one that a graph asked for, or refuses it.
 pub type Guard<'a> = &'a dyn Fn(&Path) -> Result<PathBuf>;
 
@@ -50,6 +53,13 @@ pub fn read(path: &Path) -> Result<Bytes> {
     Ok(contents.into())
 }
 
+/// The first bytes of a regular file: enough to tell its format, even after a long comment.
+pub fn head(path: &Path) -> Result<Vec<u8>> {
+    let mut head = Vec::new();
+    open(path)?.0.take(64 << 10).read_to_end(&mut head).map_err(failure(path))?;
+    Ok(head)
+}
+
 /// Writes a file so that a crash or a full disk leaves either the old contents or the new.
 pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let staged = with_suffix(path, format!(".{}.tmp", std::process::id()));
@@ -86,20 +96,30 @@ pub(crate) fn discard(path: &Path) {
     let _ = fs::remove_file(path);
 }
 
-/// The sorted paths that fit a pattern with `*`, `?`, `[a-z]` and `\` escapes.
+/// The sorted paths that fit a pattern with `*`, `?`, `[a-z]` and `\` escapes. Every folder that is
+/// listed on the way passes through `guard`, and so does every result.
 pub fn matching(pattern: &Path, guard: Guard<'_>) -> Result<Vec<PathBuf>> {
-    let is_fixed = |part: &&OsStr| !part.to_string_lossy().contains(['*', '?', '[', '\\']);
-    let fixed: PathBuf = pattern.iter().take_while(is_fixed).collect();
-    if fixed == pattern {
-        let exists = !pattern.as_os_str().is_empty() && guard(pattern)?.exists();
-        return Ok(exists.then(|| pattern.to_owned()).into_iter().collect());
+    let mut paths = vec![PathBuf::new()];
+    for part in pattern {
+        let text = part.to_string_lossy();
+        if !text.contains(['*', '?', '[', '\\']) {
+            paths.iter_mut().for_each(|path| path.push(part));
+            continue;
+        }
+        let fitting = glob::Pattern::new(&to_glob(&text))
+            .map_err(|cause| error!(InvalidArgument, "pattern '{text}': {}", cause.msg))?;
+        for folder in std::mem::take(&mut paths) {
+            let entries = fs::read_dir(guard(&Path::new(".").join(&folder))?).into_iter().flatten();
+            let names = entries.flatten().map(|entry| entry.file_name());
+            let names = names.filter(|name| fitting.matches(&name.to_string_lossy()));
+            paths.extend(names.map(|name| folder.join(name)));
+            if paths.len() > MAX_MATCHES {
+                bail!(ResourceExhausted, "{} fits over {MAX_MATCHES} files", pattern.display());
+            }
+        }
     }
-    guard(&Path::new(".").join(fixed))?;
-    let paths = glob::glob(&to_glob(&pattern.to_string_lossy())).map_err(|cause| {
-        error!(InvalidArgument, "pattern '{}': {}", pattern.display(), cause.msg)
-    })?;
-    let mut paths: Vec<_> = paths.filter_map(Result::ok).collect();
     paths.iter().try_for_each(|path| guard(path).map(drop))?;
+    paths.retain(|path| path.exists());
     paths.sort_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
     Ok(paths)
 }

@@ -7,6 +7,7 @@ mod checksum;
 mod codec;
 pub mod files;
 mod graph_def;
+pub mod identify;
 pub mod image;
 mod meta_graph;
 pub mod npy;

@@ -5,12 +5,13 @@ use std::collections::btree_map::Entry;
 use std::io::{Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use flowstone_tensor::{Code, DType, Result, Tensor, bail, ensure};
+use flowstone_tensor::{Code, DType, Result, Tensor, bail, ensure, error};
 use prost::Message;
 
 use super::table::{self, Table};
 use super::{Slice, values};
 use crate::files::{self, Guard, failure, with_suffix};
+use crate::identify::note_stand_in;
 use crate::proto::{BundleEntryProto, BundleHeaderProto, VersionDef};
 use crate::{decode_message, wire};
 
@@ -97,15 +98,14 @@ impl Index {
         })?;
         let end = (entry.offset as u64).saturating_add(entry.size as u64);
         if end > size {
-            let path = path.display();
-            bail!(
-                OutOfRange,
-                "{path} is truncated: it has {size} bytes, and '{name}' ends at {end}"
-            );
+            let sizes = format!("it has {size} bytes, and '{name}' ends at {end}");
+            let error = error!(OutOfRange, "{} is truncated: {sizes}", path.display());
+            return Err(note_stand_in(error, &path));
         }
         file.seek(SeekFrom::Start(entry.offset as u64)).map_err(failure(&path))?;
         let mut tensor = values::read(&mut file, entry, dtype, slice.shape())
-            .map_err(|error| error.context(format_args!("'{name}' in {}", path.display())))?;
+            .map_err(|error| error.context(format_args!("'{name}' in {}", path.display())))
+            .map_err(|error| note_stand_in(error, &path))?;
         if self.is_big_endian && dtype.is_pod() && dtype.size() > 1 {
             wire::swap_bytes(tensor.bytes_mut()?, dtype);
         }

@@ -9,6 +9,7 @@ use flowstone_tensor::{Bytes, Error, Result, error};
 
 use crate::checksum::Checksum;
 use crate::files::{self, failure};
+use crate::identify::note_stand_in;
 use crate::wire::{put_varint, take_varint};
 
 const MAGIC: [u8; 8] = 0xdb47_7524_8b80_fb57_u64.to_le_bytes();
@@ -83,7 +84,7 @@ impl Table {
     }
 
     pub(super) fn damage(&self, what: impl std::fmt::Display) -> Error {
-        error!(DataLoss, "{} is damaged: {what}", self.path.display())
+        note_stand_in(error!(DataLoss, "{} is damaged: {what}", self.path.display()), &self.path)
     }
 
     fn block(&self, place: &Range<u64>) -> Result<Vec<Entry>> {
