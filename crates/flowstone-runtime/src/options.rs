@@ -79,4 +79,6 @@ pub struct RunOptions {
     pub sole_user: bool,
     /// Records ops, waits and queue depths.
     pub trace: Option<Arc<Trace>>,
+    /// The files that this run may touch, in place of the session's.
+    pub files: Option<FileAccess>,
 }

@@ -110,7 +110,7 @@ impl Step {
 
     /// The files that the graph may touch.
     pub fn files(&self) -> &FileAccess {
-        &self.engine.options.files
+        self.options.files.as_ref().unwrap_or(&self.engine.options.files)
     }
 
     /// Fails if the run should end. Kernels that may take very long call it as they go.

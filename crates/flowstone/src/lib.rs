@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod model;
 mod session;
 
 pub use flowstone_graph::{AttrValue, Attrs, Graph, Node, NodeBuilder, NodeId, Output};
@@ -13,4 +14,5 @@ pub use flowstone_tensor::{
     Bytes, Code, Complex32, Complex64, DType, DTypes, Element, Error, PartialShape, Result, Shape,
     Tensor, bf16, f16,
 };
+pub use model::{Model, ModelFiles, ModelOptions, Signature, TensorSpec};
 pub use session::{Session, registry};
