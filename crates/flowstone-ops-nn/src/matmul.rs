@@ -19,7 +19,7 @@ pub(crate) fn register(registry: &mut Registry) {
     }
 }
 
-fn transposes(op: &Operation) -> Result<[bool; 2]> {
+pub(crate) fn transposes(op: &Operation) -> Result<[bool; 2]> {
     Ok([op.attr("transpose_a")?, op.attr("transpose_b")?])
 }
 

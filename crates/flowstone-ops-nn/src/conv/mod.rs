@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use flowstone_math::conv::{Convolution, Method, PackedFilter, scalar};
 
-use crate::layout::Layout;
 use crate::prelude::*;
 use crate::sliding::{Sliding, known_dims};
 
@@ -164,7 +163,7 @@ impl Forward {
 /// `Conv`, whose images may have any number of batch axes.
 fn any_batch(node: &Build<'_>) -> Built {
     let (forward, batch_rank) = (Forward::new(node, 1)?, node.attr::<usize>("batch_dims")?);
-    let layout: Layout = forward.geometry.sliding.layout;
+    let layout = forward.geometry.sliding.layout;
     single(move |ctx| {
         let input = ctx.input(0);
         let Some((batch, image)) = input.shape().split_at_checked(batch_rank) else {

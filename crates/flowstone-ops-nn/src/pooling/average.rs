@@ -14,10 +14,13 @@ pub(super) fn register(registry: &mut Registry) {
     }
 }
 
-fn average(pooling: &Pooling, ctx: &Context<'_>) -> Result<Tensor> {
+pub(super) fn average(pooling: &Pooling, ctx: &Context<'_>) -> Result<Tensor> {
     let input = pooling.layout().to_last(ctx.input(0))?;
-    let (Pooled { window, channels, shape }, input) =
-        (pooling.over(input.shape())?, widen(&input)?);
+    let Pooled { window, channels, shape } = pooling.over(input.shape())?;
+    let input = convert(
+        &input,
+        if wide_type(input.dtype()) == DType::F32 { DType::F32 } else { DType::F64 },
+    )?;
     let mut out = Tensor::scratch(input.dtype(), shape)?;
     if !out.is_empty() {
         dispatch!(input.dtype(), [f32, f64], T => {

@@ -71,7 +71,7 @@ pub(super) fn scatter(values: &Tensor, places: &Tensor, shape: &Shape) -> Result
     narrow(out, values.dtype())
 }
 
-fn maxima(pooling: &Pooling, ctx: &Context<'_>) -> Result<Tensor> {
+pub(super) fn maxima(pooling: &Pooling, ctx: &Context<'_>) -> Result<Tensor> {
     let input = pooling.layout().to_last(ctx.input(0))?;
     let pooled = pooling.over(input.shape())?;
     if wide_type(input.dtype()) != DType::F32 || pooled.shape.contains(&0) {

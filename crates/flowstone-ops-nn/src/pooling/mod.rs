@@ -14,6 +14,21 @@ pub(crate) fn register(registry: &mut Registry) {
     average::register(registry);
     fractional::register(registry);
     max::register(registry);
+    pure(registry, "QuantizedAvgPool", quantized_shapes, |node| quantized(node, average::average));
+    pure(registry, "QuantizedMaxPool", quantized_shapes, |node| quantized(node, max::maxima));
+}
+
+fn quantized_shapes(node: &ShapeContext<'_>) -> Shapes {
+    Ok(vec![pooled_shape(node)?.swap_remove(0), [].into(), [].into()])
+}
+
+/// Pooling that passes on the range of its quantised values.
+fn quantized(node: &Build<'_>, compute: fn(&Pooling, &Context<'_>) -> Result<Tensor>) -> Built {
+    let pooling = Pooling::of(node)?;
+    several(move |ctx| {
+        let bound = |index| ctx.input_of_rank(index, 0).cloned();
+        Ok(vec![compute(&pooling, ctx)?, bound(1)?, bound(2)?])
+    })
 }
 
 /// A pooling window and how it moves.
