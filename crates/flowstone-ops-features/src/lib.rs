@@ -1,8 +1,18 @@
-//! Flowstone's text, parsing, table, sparse and signal ops.
+//! Flowstone's text, parsing, table, sparse, ragged, signal and linear algebra ops.
 
 #![forbid(unsafe_code)]
 
-use flowstone_runtime::Registry;
+mod broadcast;
+mod hash;
+mod number;
+mod prelude;
+mod ragged;
+mod shapes;
+mod sparse;
+mod text;
+mod values;
 
-/// Adds this crate's ops.
-pub fn register(_registry: &mut Registry) {}
+/// Adds this crate's ops to `registry`.
+pub fn register(registry: &mut flowstone_runtime::Registry) {
+    text::register(registry);
+}

@@ -1,0 +1,125 @@
+//! Matching and replacing with regular expressions.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use regex::bytes::Regex;
+
+use super::edit::character_starts;
+use super::pattern::compile;
+use crate::prelude::*;
+
+pub(crate) fn register(registry: &mut Registry) {
+    pure(registry, "StaticRegexFullMatch", shapes::same, |node| {
+        let regex = compile(&node.attr::<Bytes>("pattern")?, true)?;
+        kernel(move |ctx| matches(ctx.input(0), &regex))
+    });
+    pure(registry, "RegexFullMatch", shapes::same, |_| {
+        let latest = Latest::default();
+        kernel(move |ctx| matches(ctx.input(0), &*latest.compile(ctx.scalar_input(1)?, true)?))
+    });
+    pure(registry, "StaticRegexReplace", shapes::same, |node| {
+        let regex = compile(&node.attr::<Bytes>("pattern")?, false)?;
+        let (template, is_global): (Bytes, bool) =
+            (node.attr("rewrite")?, node.attr("replace_global")?);
+        kernel(move |ctx| replace(ctx.input(0), &regex, &template, is_global))
+    });
+    pure(registry, "RegexReplace", shapes::same, |node| {
+        let (latest, is_global) = (Latest::default(), node.attr("replace_global")?);
+        kernel(move |ctx| {
+            replace(
+                ctx.input(0),
+                &*latest.compile(ctx.scalar_input(1)?, false)?,
+                &ctx.scalar_input::<Bytes>(2)?,
+                is_global,
+            )
+        })
+    });
+}
+
+/// The pattern that a node last got as an input, which seldom changes.
+#[derive(Default)]
+struct Latest(Mutex<Option<(Vec<u8>, Arc<Regex>)>>);
+
+impl Latest {
+    fn compile(&self, pattern: Bytes, whole: bool) -> Result<Arc<Regex>> {
+        let mut latest = self.0.lock();
+        match &*latest {
+            Some((known, regex)) if *known == pattern => Ok(regex.clone()),
+            _ => {
+                Ok(latest.insert((pattern.to_vec(), Arc::new(compile(&pattern, whole)?))).1.clone())
+            }
+        }
+    }
+}
+
+fn matches(input: &Tensor, regex: &Regex) -> Result<Tensor> {
+    map(input, |text: &Bytes| Ok(regex.is_match(text)))
+}
+
+/// A part of a replacement.
+enum Piece<'a> {
+    Text(&'a [u8]),
+    Group(usize),
+}
+
+/// The pieces of a template in which `\0` to `\9` are groups, up to the first faulty escape, and
+/// whether there is none.
+fn pieces(mut template: &[u8]) -> (Vec<Piece<'_>>, bool) {
+    let mut pieces = Vec::new();
+    while let Some(at) = template.iter().position(|&byte| byte == b'\\') {
+        pieces.push(Piece::Text(&template[..at]));
+        pieces.push(match template.get(at + 1) {
+            Some(digit @ b'0'..=b'9') => Piece::Group(usize::from(digit - b'0')),
+            Some(b'\\') => Piece::Text(b"\\"),
+            _ => return (pieces, false),
+        });
+        template = &template[at + 2..];
+    }
+    pieces.push(Piece::Text(template));
+    (pieces, true)
+}
+
+fn replace(input: &Tensor, regex: &Regex, template: &[u8], is_global: bool) -> Result<Tensor> {
+    let (pieces, is_valid) = pieces(template);
+    let last_group = pieces
+        .iter()
+        .map(|piece| if let Piece::Group(group) = piece { *group } else { 0 })
+        .max()
+        .unwrap_or(0);
+    // TensorFlow ignores RE2's refusal of these templates, and models may rest on that.
+    if last_group >= regex.captures_len() || !(is_valid || is_global) {
+        return Ok(input.clone());
+    }
+    let (mut output, mut groups) = (Strings::default(), regex.capture_locations());
+    for text in input.as_slice::<Bytes>()? {
+        let (mut copied, mut from, mut last_end) = (0, 0, None);
+        while let Some(found) = if last_group > 0 {
+            regex.captures_read_at(&mut groups, text, from)
+        } else {
+            regex.find_at(text, from)
+        } {
+            if found.is_empty() && last_end == Some(found.start()) {
+                let Some(rest) = text.get(from + 1..) else { break };
+                from += 1 + character_starts(rest).next().unwrap_or(rest.len());
+                continue;
+            }
+            output.append(&text[copied..found.start()])?;
+            for piece in &pieces {
+                output.append(match *piece {
+                    Piece::Text(bytes) => bytes,
+                    Piece::Group(0) => found.as_bytes(),
+                    Piece::Group(group) => {
+                        groups.get(group).map_or(&[], |(start, end)| &text[start..end])
+                    }
+                })?;
+            }
+            (copied, from, last_end) = (found.end(), found.end(), Some(found.end()));
+            if !is_global {
+                break;
+            }
+        }
+        output.push(&text[copied..])?;
+    }
+    output.into_tensor(input.shape())
+}
