@@ -1,1 +1,46 @@
 //! Flowstone behind the TensorFlow C API.
+//!
+//! The headers in `include/` document each function. Their contract is every function's safety
+//! condition: pointers are valid for the lengths given, and objects outlive their uses. Where
+//! that contract has a Rust spelling, such as a reference or a box, the signatures use it.
+
+#![allow(non_camel_case_types, non_snake_case, unsafe_op_in_unsafe_fn)]
+
+mod buffer;
+mod builder;
+mod catalog;
+mod eager;
+mod ffi;
+mod function;
+mod get_attr;
+mod graph;
+mod import;
+mod messages;
+mod operation;
+mod saved_model;
+mod session;
+mod set_attr;
+mod shapes;
+mod status;
+mod string;
+mod tensor;
+mod while_loop;
+
+/// What the files of this crate import.
+mod prelude {
+    pub(crate) use std::ffi::{CString, c_char, c_int, c_uchar, c_void};
+    pub(crate) use std::ptr;
+    pub(crate) use std::sync::Arc;
+
+    pub(crate) use flowstone_formats::Codec;
+    pub(crate) use flowstone_graph::{AttrValue, Attrs, Graph, NodeId, Output};
+    pub(crate) use flowstone_tensor::{
+        Bytes, DType, PartialShape, Result, Shape, Tensor, bail, ensure, error,
+    };
+
+    pub(crate) use crate::buffer::TF_Buffer;
+    pub(crate) use crate::ffi::{Text, bytes, c_string, fill, slice};
+    pub(crate) use crate::graph::{TF_Graph, TF_Operation, TF_Output};
+    pub(crate) use crate::status::{Status, guard, report};
+    pub(crate) use crate::tensor::TF_Tensor;
+}

@@ -216,6 +216,11 @@ impl Session {
         Ok(routine)
     }
 
+    /// Drops the kernels that [`Session::execute`] built, and with them their random streams.
+    pub fn clear_eager_kernels(&self) {
+        self.0.eager.lock().clear();
+    }
+
     /// The graph.
     pub fn graph(&self) -> &SharedGraph {
         &self.0.graph
