@@ -1,8 +1,17 @@
-//! Flowstone ops that create, reshape and move data.
+//! Flowstone's ops that create, reshape and move data, and its image ops.
+//!
+//! Data moves by element width, through a few loops that all ops share.
 
 #![forbid(unsafe_code)]
 
-use flowstone_runtime::Registry;
+mod constant;
+mod identity;
+mod prelude;
+mod reshape;
 
-/// Adds this crate's ops.
-pub fn register(_registry: &mut Registry) {}
+/// Adds this crate's ops to `registry`.
+pub fn register(registry: &mut flowstone_runtime::Registry) {
+    constant::register(registry);
+    identity::register(registry);
+    reshape::register(registry);
+}

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod cancel;
+pub mod case_table;
 mod context;
 mod engine;
 mod exec;
