@@ -137,6 +137,7 @@ impl Program {
                 let is_valid = match pairing {
                     Pairing::Broadcast => true,
                     Pairing::Same => x_dims == y_dims,
+                    Pairing::SameOrScalar => y_dims.is_empty() || x_dims == y_dims,
                     Pairing::Bias => x_dims.len() >= 2 && y_dims[..] == [x.width],
                 };
                 let dims = broadcast_dims(&x_dims, &y_dims).filter(|_| is_valid)?;

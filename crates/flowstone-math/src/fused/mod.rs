@@ -30,6 +30,8 @@ pub enum Pairing {
     Broadcast,
     /// They are equal.
     Same,
+    /// The second is a scalar, or they are equal.
+    SameOrScalar,
     /// The second is a vector as long as the last axis of the first, which has at least two axes.
     Bias,
 }

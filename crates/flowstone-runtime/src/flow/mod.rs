@@ -3,6 +3,7 @@
 //! Function calls are inlined, and `If`, `Case`, `While` and `For` are lowered to switches, merges
 //! and frames, so passes and the executor know one form of control flow.
 
+mod detached;
 mod frames;
 mod inline;
 mod intrinsic;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use flowstone_graph::{Arg, Attrs, Library, NodeId, OpSchema, Operation, Output};
 use flowstone_tensor::{DType, Error, Result, Tensor, bail};
 
+pub use detached::Detached;
 pub use frames::{FrameId, Frames};
 pub(crate) use inline::Request;
 pub(crate) use intrinsic::register as register_intrinsics;
