@@ -4,14 +4,45 @@
 
 #![forbid(unsafe_code)]
 
+mod blocks;
+mod broadcast;
+mod concat;
 mod constant;
+mod coordinates;
+mod diagonal;
+mod gather;
 mod identity;
+mod pad;
+mod partition;
+mod patches;
 mod prelude;
+mod region;
 mod reshape;
+mod reverse;
+mod runs;
+mod scatter;
+mod slice;
+mod target;
+mod transpose;
+mod unique;
 
 /// Adds this crate's ops to `registry`.
 pub fn register(registry: &mut flowstone_runtime::Registry) {
+    blocks::register(registry);
+    broadcast::register(registry);
+    concat::register(registry);
     constant::register(registry);
+    coordinates::register(registry);
+    diagonal::register(registry);
+    gather::register(registry);
     identity::register(registry);
+    pad::register(registry);
+    partition::register(registry);
+    patches::register(registry);
     reshape::register(registry);
+    reverse::register(registry);
+    scatter::register(registry);
+    slice::register(registry);
+    transpose::register(registry);
+    unique::register(registry);
 }

@@ -1,0 +1,102 @@
+//! Permutations: of a tensor's axes, and of indices.
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::prelude::*;
+use crate::region::Region;
+
+type Order = SmallVec<[usize; 8]>;
+
+pub(crate) fn register(registry: &mut Registry) {
+    pure(registry, "Transpose", transpose_rule)
+        .compute([], |ctx| ctx.set_output(0, transpose(ctx)?));
+    pure(registry, "ConjugateTranspose", transpose_rule).compute([], conjugate_transpose);
+    pure(registry, "InvertPermutation", shape::same_as_input).compute([], invert_permutation);
+}
+
+/// The input, seen in the shape `dims`, with its axes in `order`, as a tensor of `shape`.
+pub(crate) fn permute(
+    input: &Tensor,
+    dims: &[usize],
+    order: &[usize],
+    shape: Shape,
+) -> Result<Tensor> {
+    let last_moving = order.iter().rfind(|&&axis| dims[axis] != 1).copied();
+    let rows_stay = last_moving == dims.iter().rposition(|&dim| dim != 1);
+    if rows_stay || input.len() < 64 || !DTypes::UNSIGNED.contains(input.dtype().cell()) {
+        return Region::whole(dims).permuted(order).read(input, shape);
+    }
+    let mut out = Tensor::scratch(input.dtype(), shape)?;
+    dispatch!(input.dtype().cell(), [u8, u16, u32, u64], T => {
+        flowstone_math::transpose::transpose::<T>(input.cells()?, dims, order, out.cells_mut()?)
+    });
+    Ok(out)
+}
+
+/// The axes that `perm` lists, which must be each of `rank` axes once.
+fn axis_order(perm: &[i64], rank: usize) -> Result<Order> {
+    ensure!(perm.len() == rank, "perm must have {rank} elements, got {perm:?}");
+    let (mut order, mut seen): (Order, SmallVec<[bool; 16]>) =
+        (Order::new(), smallvec![false; rank]);
+    for &axis in perm {
+        let axis = resolve_axis(axis, rank)?;
+        ensure!(!std::mem::replace(&mut seen[axis], true), "{axis} is duplicated in {perm:?}");
+        order.push(axis);
+    }
+    Ok(order)
+}
+
+fn transpose(ctx: &Context<'_>) -> Result<Tensor> {
+    let dims = ctx.input(0).shape();
+    let order = axis_order(&integers(ctx.input_of_rank(1, 1)?)?, dims.len())?;
+    permute(ctx.input(0), dims, &order, order.iter().map(|&axis| dims[axis]).collect())
+}
+
+fn transpose_rule(node: &ShapeContext<'_>) -> Shapes {
+    let input = node.input(0);
+    let Some(perm) = node.integers(1) else {
+        return of_rank(input.rank().or(node.input(1).dim(0)));
+    };
+    one_shape(
+        axis_order(&perm, input.rank().unwrap_or(perm.len()))?.iter().map(|&axis| input.dim(axis)),
+    )
+}
+
+fn conjugate_transpose(ctx: &mut Context<'_>) -> Result<()> {
+    let mut out = transpose(ctx)?;
+    if out.dtype().is_complex() {
+        dispatch!(out.dtype(), [Complex32, Complex64], T => out.as_mut_slice::<T>()?.iter_mut().for_each(|z| *z = z.conj()));
+    }
+    ctx.set_output(0, out)
+}
+
+fn invert_permutation(ctx: &mut Context<'_>) -> Result<()> {
+    let input = ctx.input_of_rank(0, 1)?;
+    let mut inverse = vec![-1; input.len()];
+    for (&position, index) in crate::runs::positions(input, input.len())?.iter().zip(0..) {
+        ensure!(
+            std::mem::replace(&mut inverse[position], index) == -1,
+            "{position} is duplicated in the input."
+        );
+    }
+    ctx.set_output(0, Tensor::from_i64s(input.dtype(), input.shape(), &inverse)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn permutes() {
+        check(
+            "Transpose | int8[2,3] .. | int32 [1, 0] => int8 [[0, 3], [1, 4], [2, 5]]
+             Transpose | string [[[a, b]], [[c, d]]] | int64 [-1, 1, 0] => string [[[a, c]], [[b, d]]]
+             Transpose | int8[0,2] [] | int32 [1, 0] => int8[2,0] []
+             Transpose | int8 3 | int32 [] => int8 3
+             Transpose | int8[2,3] .. | int32 [1, 1] => INVALID_ARGUMENT
+             ConjugateTranspose | complex64 [[1+1i, 2]] | int32 [1, 0] => complex64 [[1-1i], [2]]
+             InvertPermutation | int32 [2, 0, 1] => int32 [1, 2, 0]
+             InvertPermutation | int32 [0, 0] => INVALID_ARGUMENT",
+        );
+    }
+}
