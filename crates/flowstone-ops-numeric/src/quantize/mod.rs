@@ -1,5 +1,6 @@
 //! Quantisation: to and from integers, and simulated in floating point.
 
+mod eight_bit;
 mod fake;
 mod integer;
 mod round_trip;
@@ -7,6 +8,7 @@ mod round_trip;
 use crate::prelude::*;
 
 pub(crate) fn register(registry: &mut Registry) {
+    eight_bit::register(registry);
     fake::register(registry);
     integer::register(registry);
     round_trip::register(registry);
