@@ -2,6 +2,7 @@
 
 use flowstone_math::elementwise::{Binary, Unary};
 
+use crate::arithmetic::unless_zero;
 use crate::complex::Conjugate;
 use crate::map;
 use crate::prelude::*;
@@ -125,12 +126,14 @@ fn gradient_function(op: &Operation, dtype: DType) -> Result<Box<dyn Pairwise>> 
             dispatch!(dtype, [f64, Complex64], T => zip(|y: T, dy| dy * (1.0 - y * y)))
         }
         ("SqrtGrad", _) => with_wide!(dtype, inexact, T => {
-            zip(|y: T, dy| (0.5 * dy).over(y.conjugate()))
+            zip(|y: T, dy| unless_zero(dy, (0.5 * dy).over(y.conjugate())))
         }),
         ("RsqrtGrad", _) => with_wide!(dtype, inexact, T => {
-            zip(|y: T, dy| -0.5 * (dy * y.conjugate()) * (y * y).conjugate())
+            zip(|y: T, dy| unless_zero(dy, -0.5 * (dy * y.conjugate()) * (y * y).conjugate()))
         }),
-        _ => with_wide!(dtype, inexact, T => zip(|y: T, dy| -dy * (y * y).conjugate())),
+        _ => {
+            with_wide!(dtype, inexact, T => zip(|y: T, dy| unless_zero(dy, -dy * (y * y).conjugate())))
+        }
     })
 }
 
@@ -161,6 +164,9 @@ mod tests {
             SigmoidGrad | complex64 [1+2i] | complex64 [3-1i] => complex64 [10-10i]
             TanhGrad | float32 [0.5] | float32 [2] => float32 [1.5]
             SqrtGrad | float32 [4] | float32 [2] => float32 [0.25]
+            SqrtGrad | float32 [0, 0] | float32 [0, 1] => float32 [0, inf]
+            RsqrtGrad | float32 [inf] | float32 [0] => float32 [0]
+            InvGrad | float64 [inf] | float64 [0] => float64 [0]
             RsqrtGrad | complex128 [1+2i] | complex128 [3-1i] => complex128 [15.5-8.5i]
             ReciprocalGrad | float64 [4] | float64 [2] => float64 [-32]
             ",

@@ -112,8 +112,9 @@ pub(crate) fn function(name: &str, dtype: DType) -> Result<Box<dyn Pairwise>> {
     })
 }
 
+/// `value`, or zero if `test` is, even where `value` is NaN.
 #[inline]
-fn unless_zero<T: Number>(test: T, value: T) -> T {
+pub(crate) fn unless_zero<T: Number>(test: T, value: T) -> T {
     if test == T::ZERO { T::ZERO } else { value }
 }
 

@@ -104,6 +104,13 @@ fn truncated(x: &Tensor, to: DType) -> Result<Tensor> {
 #[cfg(test)]
 mod tests {
     #[test]
+    fn floats_beyond_an_integer_type_saturate() {
+        crate::testing::check(
+            "Cast DstT=int32 | float32 [inf, -1e30, NaN] => int32 [2147483647, -2147483648, 0]",
+        );
+    }
+
+    #[test]
     fn matches_tensorflow() {
         crate::testing::check(
             "

@@ -9,9 +9,10 @@ pub(crate) fn register(registry: &mut Registry) {
     for name in ["TopK", "TopKV2"] {
         pure(registry, name, DTypes::REAL, shapes::top_k, |op| {
             let (k, index_type) = (op.attrs().optional("k")?, op.output_types()[1].dtype);
+            let sorted = op.attr("sorted")?;
             kernel_of_many(move |ctx| {
                 let k = k.map_or_else(|| size_input(ctx, 1), Ok)?;
-                let [values, indices] = top_k(&*widen(ctx.input(0))?, k)?;
+                let [values, indices] = top_k(&*widen(ctx.input(0))?, k, sorted)?;
                 Ok([narrow(values, ctx.input(0).dtype())?, narrow(indices, index_type)?])
             })
         });
@@ -80,16 +81,54 @@ fn select_largest(keys: &[i64], k: usize, best: &mut Vec<Entry>) {
     best.truncate(k);
 }
 
-/// For each row of `x`, the positions of the last `kept` of its `k` largest values, largest first.
-fn rank_rows(x: &Tensor, k: usize, kept: usize) -> Result<Tensor> {
+/// Leaves the `0 < k < keys.len()` largest keys in `heap`, whose root is the smallest of them. That
+/// is the order in which TensorFlow gives unsorted results.
+fn heap_of_largest(keys: &[i64], k: usize, heap: &mut Vec<Entry>) {
+    fn sift_down(heap: &mut [Entry], mut at: usize) {
+        let worst = |heap: &[Entry], at: usize| {
+            let family = [at, 2 * at + 1, 2 * at + 2].into_iter().filter(|&i| i < heap.len());
+            family.max_by(|&a, &b| best_first(&heap[a], &heap[b]))
+        };
+        while let Some(child) = worst(heap, at).filter(|&child| child != at) {
+            heap.swap(at, child);
+            at = child;
+        }
+    }
+    let mut entries = keys.iter().copied().zip(0..);
+    heap.clear();
+    heap.extend(entries.by_ref().take(k + 1));
+    (0..=k / 2).rev().for_each(|parent| sift_down(heap, parent));
+    heap.swap_remove(0);
+    sift_down(heap, 0);
+    for entry in entries {
+        if entry.0 > heap[0].0 {
+            heap.swap_remove(0);
+            sift_down(heap, 0);
+            heap.push(entry);
+            let mut at = k - 1;
+            while at > 0 && best_first(&heap[at], &heap[(at - 1) / 2]).is_gt() {
+                heap.swap(at, (at - 1) / 2);
+                at = (at - 1) / 2;
+            }
+        }
+    }
+}
+
+/// For each row of `x`, the positions of the last `kept` of its `k` largest values: largest first
+/// if `sorted`, and else in TensorFlow's order.
+fn rank_rows(x: &Tensor, k: usize, kept: usize, sorted: bool) -> Result<Tensor> {
     let (keys, last) = (sort_keys(x)?, x.rank() - 1);
     let (keys, len) = (keys.as_slice::<i64>()?, x.shape()[last]);
     let mut out = Tensor::scratch(DType::I64, x.shape().with(last, kept))?;
     pool::for_each_rows(out.as_mut_slice::<i64>()?, kept, 8 * len + 64 * k, &|first, out| {
         let mut best = Vec::new();
         for (out, keys) in out.chunks_mut(kept).zip(keys[first * len..].chunks(len)) {
-            select_largest(keys, k, &mut best);
-            best[k - kept..].sort_unstable_by(best_first);
+            if sorted {
+                select_largest(keys, k, &mut best);
+                best[k - kept..].sort_unstable_by(best_first);
+            } else {
+                heap_of_largest(keys, k, &mut best);
+            }
             out.iter_mut().zip(&best[k - kept..]).for_each(|(out, entry)| *out = entry.1 as i64);
         }
     });
@@ -117,10 +156,10 @@ fn row_len(x: &Tensor) -> Result<usize> {
         .ok_or_else(|| error!(InvalidArgument, "input must be >= 1-D, got shape []"))
 }
 
-fn top_k(x: &Tensor, k: usize) -> Result<[Tensor; 2]> {
+fn top_k(x: &Tensor, k: usize, sorted: bool) -> Result<[Tensor; 2]> {
     let len = row_len(x)?;
     ensure!(len >= k, "input must have at least k columns. Had {len}, needed {k}");
-    let positions = rank_rows(x, k, k)?;
+    let positions = rank_rows(x, k, k, sorted || k == len)?;
     Ok([take_along_rows(x, &positions)?, positions])
 }
 
@@ -132,7 +171,8 @@ fn approximate_top_k(op: &Operation) -> Built {
         let x = ctx.input(0);
         let axis = resolve_axis(axis, x.rank())?;
         let signed = |x: Tensor| if is_max { Ok(x) } else { map_tensor(&x, |x: f32| -x) };
-        let [values, indices] = top_k(&swap_with_last(&signed(cast(x, DType::F32)?)?, axis)?, k)?;
+        let [values, indices] =
+            top_k(&swap_with_last(&signed(cast(x, DType::F32)?)?, axis)?, k, true)?;
         let values = narrow(swap_with_last(&signed(values)?, axis)?, x.dtype())?;
         Ok([values, swap_with_last(&narrow(indices, DType::I32)?, axis)?])
     })
@@ -151,7 +191,7 @@ fn swap_with_last(x: &Tensor, axis: usize) -> Result<Tensor> {
 fn nth_element(x: &Tensor, n: usize, reverse: bool) -> Result<Tensor> {
     let len = row_len(x)?;
     ensure!(len > n, "Input must have last dimension > n = {n}, but has {len}");
-    let positions = rank_rows(x, if reverse { n + 1 } else { len - n }, 1)?;
+    let positions = rank_rows(x, if reverse { n + 1 } else { len - n }, 1, true)?;
     take_along_rows(x, &positions)?.reshape(x.shape().removed(x.rank() - 1))
 }
 
@@ -229,6 +269,8 @@ mod tests {
             TopKV2 | uint8 [1, 2] | int32 0 => uint8 [] | int32 []
             TopKV2 | int32 [1, 2] | int32 3 => INVALID_ARGUMENT
             ApproxTopK k=1 is_max_k=false reduction_dimension=0 | float32 [[1, 4], [2, 3]] => float32 [[1, 3]] | int32 [[0, 1]]
+            TopKV2 sorted=false | int32 [5, 9, 1, 14, 7, 7, 3, 12, 0, 11, 8, 20, 6, 10, 9, 13] | int32 7 => int32 [9, 11, 10, 12, 14, 20, 13] | int32 [1, 9, 13, 7, 3, 11, 15]
+            TopKV2 sorted=false | float32 [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8, 9, 7, 9] | int32 6 => float32 [6, 8, 7, 9, 9, 9] | int32 [7, 11, 13, 5, 12, 14]
             InTopKV2 | float32 [[1, 2, 2], [3, 2, 1]] | int32 [2, 1] | int32 1 => bool [true, false]
             NthElement reverse=true | int64 [[5, 1, 3]] | int32 0 => int64 [5]
             Bucketize boundaries=[0.0,2.0] | int32 [-1, 0, 2] => int32 [0, 1, 2]

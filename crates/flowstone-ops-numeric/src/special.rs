@@ -99,6 +99,16 @@ fn incomplete_beta(args: [&Tensor; 3]) -> Result<Tensor> {
 #[cfg(test)]
 mod tests {
     #[test]
+    fn gives_limits_and_nan_where_tensorflow_does_not() {
+        crate::testing::check(
+            "
+            Erf | float64 [inf, -inf] => float64 [1, -1]
+            BesselK0 | float32 [-1] => float32 [NaN]
+            ",
+        );
+    }
+
+    #[test]
     fn matches_tensorflow() {
         crate::testing::check(
             "

@@ -45,10 +45,15 @@ const FUNCTIONS: &[Function] = {
         f("Acos", Scalar(f32::acos), f64::acos, complex::acos),
         f("Atan", Scalar(f32::atan), f64::atan, complex::atan),
         f("Asinh", Scalar(libm::asinhf), libm::asinh, complex::asinh),
-        f("Acosh", Scalar(libm::acoshf), libm::acosh, complex::acosh),
+        f("Acosh", Scalar(|x| acosh(x.into()) as f32), acosh, complex::acosh),
         f("Atanh", Scalar(libm::atanhf), libm::atanh, complex::atanh),
     ]
 };
+
+/// `libm` gives a number for some negative arguments.
+fn acosh(x: f64) -> f64 {
+    if x < 1.0 { f64::NAN } else { libm::acosh(x) }
+}
 
 pub(crate) fn register(registry: &mut Registry) {
     for function in FUNCTIONS {
@@ -163,6 +168,7 @@ mod tests {
             Sigmoid | float32 [-200, 0, 200] => float32 [0, 0.5, 1]
             Sin | float32 [1, 1000, 1e20, inf] => float32 [0.841471, 0.82688, 0.656577, NaN]
             Cos | float32 [0, -7] => float32 [1, 0.753902]
+            Acosh | float32 [-100, 1] => float32 [NaN, 0]
             Acosh | complex128 [-2+1i] => complex128 [1.469351744+2.63423635i]
             Round | float32 [0.5, 1.5, -2.5] => float32 [0, 2, -2]
             Round | int32 [3] => int32 [3]

@@ -20,7 +20,9 @@ const BERNOULLI: [f64; 8] = [
 
 /// The derivative of `lgamma`. NaN at its poles.
 pub fn digamma(mut x: f64) -> f64 {
-    if x <= 0.0 {
+    if x == 0.0 {
+        return f64::NEG_INFINITY;
+    } else if x < 0.0 {
         let fraction = x - x.round();
         return if fraction == 0.0 {
             f64::NAN

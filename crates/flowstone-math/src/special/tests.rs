@@ -10,6 +10,7 @@ fn check(got: f64, want: f64) {
 
 #[test]
 fn functions_of_one_argument() {
+    check(digamma(0.0), f64::NEG_INFINITY);
     check(digamma(-2.0), f64::NAN);
     check(digamma(-1.3), 2.882540548866);
     check(digamma(0.2), -5.289039896592);
