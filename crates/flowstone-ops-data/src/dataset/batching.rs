@@ -1,0 +1,175 @@
+//! Datasets that join consecutive elements, or take them apart.
+
+use std::collections::VecDeque;
+
+use flowstone_ops_state::batch::{self, stack, stack_padded};
+use flowstone_runtime::prelude::*;
+
+use super::{Arguments, Cardinality, Cursor, Dataset, Element, cursor, define, sources};
+
+pub(super) fn register(registry: &mut Registry) {
+    define(registry, &["BatchDataset", "BatchDatasetV2", "ParallelBatchDataset"], |args| {
+        batch(args, args.input()?)
+    });
+    define(registry, &["PaddedBatchDataset", "PaddedBatchDatasetV2"], padded_batch);
+    define(registry, &["UnbatchDataset"], unbatch);
+    define(registry, &["WindowDataset"], |args| {
+        let (size, shift, stride) =
+            (args.count("size", 1)?, args.count("shift", 1)?, args.count("stride", 1)?);
+        let windows =
+            Windows { size, shift, stride, drop_remainder: args.scalar("drop_remainder")? };
+        Ok(windows.over(args.input()?, |column| {
+            Ok(Dataset::of_elements(
+                column.iter().map(|&component| vec![component.clone()]).collect(),
+            )
+            .into_tensor())
+        }))
+    });
+    define(registry, &["SlidingWindowDataset"], |args| {
+        let (size, shift, stride) = (
+            args.count("window_size", 1)?,
+            args.count("window_shift", 1)?,
+            args.count("window_stride", 1)?,
+        );
+        let drop_remainder = args.attrs().optional("drop_remainder")?.unwrap_or(true);
+        Ok(Windows { size, shift, stride, drop_remainder }.over(args.input()?, stack_column))
+    });
+}
+
+/// Joins elements, of which there is at least one, component by component.
+fn join_columns<'a>(
+    elements: impl Iterator<Item = &'a Element> + Clone,
+    join: impl Fn(usize, &[&Tensor]) -> Result<Tensor>,
+) -> Result<Element> {
+    let width = elements.clone().map(Vec::len).max().unwrap_or(0);
+    let column = |index| {
+        let column: Option<Vec<_>> = elements.clone().map(|element| element.get(index)).collect();
+        let column = column.ok_or_else(|| {
+            error!(InvalidArgument, "elements differ in their number of components")
+        })?;
+        join(index, &column)
+            .map_err(|error| error.context(format_args!("Cannot batch component {index}")))
+    };
+    (0..width).map(column).collect()
+}
+
+fn stack_column(column: &[&Tensor]) -> Result<Tensor> {
+    stack(column[0].dtype(), column[0].shape(), column.iter().copied().map(Some))
+}
+
+pub(super) fn batch(args: &Arguments<'_>, input: Dataset) -> Result<Dataset> {
+    batch_with(args, input, |_, column| stack_column(column))
+}
+
+fn batch_with(
+    args: &Arguments<'_>,
+    input: Dataset,
+    join: impl Fn(usize, &[&Tensor]) -> Result<Tensor> + Clone + Send + Sync + 'static,
+) -> Result<Dataset> {
+    let (size, drop_remainder): (_, bool) =
+        (args.count("batch_size", 1)?, args.scalar("drop_remainder")?);
+    let cardinality = input
+        .cardinality
+        .map(|all| if drop_remainder { all / size as u64 } else { all.div_ceil(size as u64) });
+    let mut gathered = vec![];
+    Ok(input.transform(cardinality, move |input, step| {
+        while gathered.len() < size {
+            // A failed element spoils its batch, as in TensorFlow, but a timeout doesn't.
+            let spoil = |_: &Error| gathered.retain(|_| step.check().is_err());
+            let Some(element) = input.next(step).inspect_err(spoil)? else { break };
+            batch::push(&mut gathered, element)?;
+        }
+        let elements = std::mem::take(&mut gathered);
+        if elements.is_empty() || (drop_remainder && elements.len() < size) {
+            return Ok(None);
+        }
+        join_columns(elements.iter(), &join).map(Some)
+    }))
+}
+
+fn padded_batch(args: &Arguments<'_>) -> Result<Dataset> {
+    let (shapes, values) = (args.list("padded_shapes")?, args.list("padding_values")?);
+    ensure!(
+        shapes.len() == values.len(),
+        "{} padded shapes need as many padding values, got {}",
+        shapes.len(),
+        values.len()
+    );
+    let mut paddings = vec![];
+    for (shape, value) in shapes.iter().zip(values) {
+        ensure!(
+            shape.rank() == 1,
+            "All padded shapes must be vectors, got shape {}",
+            shape.shape()
+        );
+        ensure!(
+            value.rank() == 0,
+            "All padding values must be scalars, got shape {}",
+            value.shape()
+        );
+        paddings.push((PartialShape::from_i64s(shape.as_slice()?), value));
+    }
+    batch_with(args, args.input()?, move |index, column| {
+        let (shape, value) =
+            paddings.get(index).ok_or_else(|| error!(InvalidArgument, "it has no padded shape"))?;
+        stack_padded(shape, value, column.iter().copied())
+    })
+}
+
+fn unbatch(args: &Arguments<'_>) -> Result<Dataset> {
+    let input = args.input()?;
+    let known_size = input
+        .signature
+        .iter()
+        .flat_map(|signature| &signature.shapes)
+        .find_map(|shape| shape.dim(0));
+    let cardinality = match known_size {
+        Some(size) => input.cardinality.map(|batches| batches.saturating_mul(size as u64)),
+        None if input.cardinality == Cardinality::Infinite => Cardinality::Infinite,
+        None => Cardinality::Unknown,
+    };
+    Ok(Dataset::new(cardinality, move |step| {
+        let (mut input, mut rows) = (input.open(step)?, Cursor::EMPTY);
+        cursor(move |step| {
+            loop {
+                if let Some(row) = rows.next(step)? {
+                    return Ok(Some(row));
+                }
+                let Some(batch) = input.next(step)? else { return Ok(None) };
+                rows = sources::slices(batch)?.open(step)?;
+            }
+        })
+    }))
+}
+
+/// Windows of `size` elements that are `stride` apart. Each starts `shift` after the last.
+#[derive(Clone, Copy)]
+struct Windows {
+    size: usize,
+    shift: usize,
+    stride: usize,
+    drop_remainder: bool,
+}
+
+impl Windows {
+    fn over(self, input: Dataset, join: fn(&[&Tensor]) -> Result<Tensor>) -> Dataset {
+        let Windows { size, shift, stride, drop_remainder } = self;
+        let span = (size - 1).saturating_mul(stride).saturating_add(1);
+        let unusable = if drop_remainder { span as u64 - 1 } else { 0 };
+        let cardinality =
+            input.cardinality.map(|all| all.saturating_sub(unusable).div_ceil(shift as u64));
+        let (mut buffer, mut to_skip) = (VecDeque::new(), 0);
+        input.transform(cardinality, move |input, step| {
+            while buffer.len() < span {
+                let Some(element) = input.next(step)? else { break };
+                if to_skip > 0 { to_skip -= 1 } else { buffer.push_back(element) }
+            }
+            if buffer.is_empty() || (drop_remainder && buffer.len() < span) {
+                return Ok(None);
+            }
+            let window = join_columns(buffer.iter().step_by(stride), |_, column| join(column));
+            to_skip = shift - buffer.drain(..shift.min(buffer.len())).len();
+            window.map(Some)
+        })
+    }
+}

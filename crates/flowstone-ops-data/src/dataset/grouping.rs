@@ -1,0 +1,74 @@
+//! Datasets that gather elements by a key.
+
+use std::collections::BTreeMap;
+
+use flowstone_ops_state::batch;
+use flowstone_runtime::prelude::*;
+
+use super::{Arguments, Call, Cardinality, Cursor, Dataset, Element, cursor, define};
+
+pub(super) fn register(registry: &mut Registry) {
+    define(registry, &["GroupByWindowDataset"], by_window);
+    define(registry, &["GroupByReducerDataset"], by_reducer);
+}
+
+fn function(args: &Arguments<'_>, role: &str) -> Result<Call> {
+    args.call(&format!("{role}_func"), &format!("{role}_func_other_arguments"))
+}
+
+fn by_window(args: &Arguments<'_>) -> Result<Dataset> {
+    let calls = [function(args, "key")?, function(args, "window_size")?, function(args, "reduce")?];
+    let input = args.input()?;
+    Ok(Dataset::new(Cardinality::Unknown, move |step| {
+        let ([key_of, size_of, reduce], mut input) = (calls.clone(), input.open(step)?);
+        let (mut sizes, mut groups, mut current) =
+            (BTreeMap::new(), BTreeMap::<i64, Vec<Element>>::new(), Cursor::EMPTY);
+        cursor(move |step| {
+            loop {
+                if let Some(element) = current.next(step)? {
+                    return Ok(Some(element));
+                }
+                let mut full = None;
+                while full.is_none()
+                    && let Some(element) = input.next(step)?
+                {
+                    let key: i64 = key_of.scalar(step, &element)?;
+                    let size = sizes
+                        .get(&key)
+                        .copied()
+                        .map_or_else(|| size_of.scalar::<i64>(step, &[key.into()]), Ok)?;
+                    ensure!(size > 0, "Window size must be greater than zero, but got {size}.");
+                    sizes.insert(key, size);
+                    let group = groups.entry(key).or_default();
+                    batch::push(group, element)?;
+                    if group.len() as i64 == size {
+                        full = groups.remove_entry(&key);
+                    }
+                }
+                // At the end of the input, the groups that never filled go in the order of their keys.
+                let Some((key, group)) = full.or_else(|| groups.pop_first()) else {
+                    return Ok(None);
+                };
+                let reduced = reduce
+                    .apply(step, vec![key.into(), Dataset::of_elements(group).into_tensor()])?;
+                current = Dataset::from_results(&reduced)?.open(step)?;
+            }
+        })
+    }))
+}
+
+fn by_reducer(args: &Arguments<'_>) -> Result<Dataset> {
+    let (key_of, init) = (function(args, "key")?, function(args, "init")?);
+    let (reduce, finalize) = (function(args, "reduce")?, function(args, "finalize")?);
+    let mut states = BTreeMap::<i64, Element>::new();
+    Ok(args.input()?.transform(Cardinality::Unknown, move |input, step| {
+        while let Some(element) = input.next(step)? {
+            let key: i64 = key_of.scalar(step, &element)?;
+            let mut state =
+                states.get(&key).cloned().map_or_else(|| init.apply(step, vec![key.into()]), Ok)?;
+            state.extend(element);
+            states.insert(key, reduce.apply(step, state)?);
+        }
+        states.pop_first().map(|(_, state)| finalize.apply(step, state)).transpose()
+    }))
+}

@@ -1,0 +1,165 @@
+//! Files as sequences of records, as readers and datasets both see them.
+
+use std::collections::VecDeque;
+use std::io::{self, BufRead, Read};
+
+use flowstone_formats::files;
+use flowstone_formats::record::{Compression, MAX_RECORD_BYTES, RecordReader};
+use flowstone_runtime::FileAccess;
+use flowstone_runtime::prelude::*;
+
+use crate::file::path_of;
+
+type Source = Box<dyn BufRead + Send>;
+
+/// How a file divides into records.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Layout {
+    TfRecord,
+    Lines {
+        skipped: usize,
+    },
+    /// Records of one length that start `hop` bytes apart.
+    Fixed {
+        header: usize,
+        length: usize,
+        footer: usize,
+        hop: usize,
+    },
+}
+
+/// An open file.
+pub(crate) struct Records {
+    name: Bytes,
+    decoder: Decoder,
+    /// How many lines or fixed-length records have gone by.
+    count: u64,
+}
+
+enum Decoder {
+    TfRecord(RecordReader<Source>),
+    Lines(Source),
+    /// `ahead` holds the bytes that were read to make sure that a record isn't the footer.
+    Fixed {
+        source: Source,
+        ahead: VecDeque<u8>,
+        skip: usize,
+        length: usize,
+        footer: usize,
+        hop: usize,
+    },
+}
+
+impl Records {
+    /// Opens a file that the graph may read, and gives its size too.
+    pub(crate) fn open(
+        name: &Bytes,
+        layout: Layout,
+        compression: Compression,
+        access: &FileAccess,
+    ) -> Result<(Records, u64)> {
+        let (file, size) = files::open(&access.check_read(path_of(name)?)?)?;
+        let source = compression.reader(file);
+        let decoder = match layout {
+            Layout::TfRecord => Decoder::TfRecord(RecordReader::new(source)),
+            Layout::Lines { .. } => Decoder::Lines(source),
+            Layout::Fixed { header, length, footer, hop } => {
+                ensure!(length > 0, "record_bytes must be > 0");
+                Decoder::Fixed { source, ahead: VecDeque::new(), skip: header, length, footer, hop }
+            }
+        };
+        let mut records = Records { name: name.clone(), decoder, count: 0 };
+        if let Layout::Lines { skipped } = layout {
+            while records.count < skipped as u64 && records.next()?.is_some() {}
+        }
+        Ok((records, size))
+    }
+
+    /// What a reader's key calls the next record: a byte offset, a line from 1, or a record from 0.
+    pub(crate) fn position(&self) -> u64 {
+        match &self.decoder {
+            Decoder::TfRecord(reader) => reader.offset(),
+            Decoder::Lines(_) => self.count + 1,
+            Decoder::Fixed { .. } => self.count,
+        }
+    }
+
+    /// The next record, or nothing at the end.
+    pub(crate) fn next(&mut self) -> Result<Option<Bytes>> {
+        let record = self
+            .decoder
+            .next()
+            .map_err(|error| error.context(String::from_utf8_lossy(&self.name)))?;
+        self.count += u64::from(record.is_some());
+        Ok(record)
+    }
+}
+
+impl Decoder {
+    fn next(&mut self) -> Result<Option<Bytes>> {
+        let failed =
+            |error: io::Error| Error::io("cannot read a record", &error).with_code(Code::DataLoss);
+        match self {
+            Decoder::TfRecord(reader) => reader.next_record(),
+            Decoder::Lines(source) => {
+                let mut line = vec![];
+                let read =
+                    source.take(MAX_RECORD_BYTES).read_until(b'\n', &mut line).map_err(failed)?;
+                if read as u64 == MAX_RECORD_BYTES {
+                    bail!(
+                        ResourceExhausted,
+                        "a line is longer than the limit of {MAX_RECORD_BYTES} bytes"
+                    );
+                }
+                let has_end = line.pop_if(|last| *last == b'\n').is_some();
+                // TensorFlow drops every carriage return, not only one at the end.
+                line.retain(|&byte| byte != b'\r');
+                Ok((has_end || !line.is_empty()).then(|| line.into()))
+            }
+            Decoder::Fixed { source, ahead, skip, length, footer, hop } => {
+                let known = ahead.len().min(*skip);
+                ahead.drain(..known);
+                io::copy(&mut source.take((*skip - known) as u64), &mut io::sink())
+                    .map_err(failed)?;
+                *skip = *hop;
+                let needed = length.saturating_add(*footer);
+                io::copy(&mut source.take((needed - ahead.len()) as u64), ahead).map_err(failed)?;
+                Ok((ahead.len() == needed)
+                    .then(|| Bytes::copy_from_slice(&ahead.make_contiguous()[..*length])))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn divides_a_file_by_its_layout() {
+        let fixed = |header, length, footer, hop| Layout::Fixed { header, length, footer, hop };
+        let cases: [(Layout, &str, &[&str]); 7] = [
+            (Layout::Lines { skipped: 0 }, "a\r\n\nb", &["a", "", "b"]),
+            (Layout::Lines { skipped: 1 }, "head\na\n", &["a"]),
+            (Layout::Lines { skipped: usize::MAX }, "a\n", &[]),
+            (fixed(1, 2, 3, 2), "HaabbFFF", &["aa", "bb"]),
+            (fixed(0, 3, 0, 1), "abcd", &["abc", "bcd"]),
+            (fixed(0, 1, 0, 3), "a..b.", &["a", "b"]),
+            (fixed(9, usize::MAX, 1, 1), "short", &[]),
+        ];
+        for (layout, contents, expected) in cases {
+            for compression in [Compression::None, Compression::Gzip] {
+                let mut file = tempfile::NamedTempFile::new().unwrap();
+                compression.write(&mut file, |out| out.write_all(contents.as_bytes())).unwrap();
+                let name = Bytes::from(file.path().to_str().unwrap().to_owned());
+                let open = |access| {
+                    Records::open(&name, layout, compression, &access).map_err(|e| e.code())
+                };
+                let (mut records, _) = open(FileAccess::unrestricted()).unwrap();
+                let all: Vec<_> = std::iter::from_fn(|| records.next().unwrap()).collect();
+                assert_eq!(all, expected, "{layout:?}");
+                assert_eq!(open(FileAccess::default()).err(), Some(Code::PermissionDenied));
+            }
+        }
+    }
+}
