@@ -1,1 +1,62 @@
-//! The flowstone command.
+//! The `flowstone` command, as a function that other programs can call.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod call;
+mod inputs;
+mod inspect;
+mod interrupt;
+mod model_args;
+mod ops;
+mod run;
+mod terminal;
+mod values;
+
+use std::ffi::OsString;
+
+use clap::Parser;
+
+const SUCCESS: u8 = 0;
+const FAILURE: u8 = 1;
+
+/// Runs TensorFlow models without TensorFlow.
+#[derive(Parser)]
+#[command(name = "flowstone", bin_name = "flowstone", version)]
+enum Command {
+    /// Show a model's inputs, outputs, variables, queues and unsupported ops
+    Inspect(inspect::Args),
+    /// Run a model once
+    Run(run::Args),
+    /// Time a model, and each of its ops
+    Bench(bench::Args),
+    /// List the supported ops and their types
+    Ops(ops::Args),
+}
+
+/// Runs a command line that starts with the program's name, and gives its exit code: 0, 1 for a
+/// failure, 2 for a usage error, or 130 after Ctrl-C, whose handler it takes over.
+pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let command = match Command::try_parse_from(args) {
+        Ok(command) => command,
+        Err(usage) => {
+            let _ = usage.print();
+            return usage.exit_code() as u8;
+        }
+    };
+    interrupt::watch();
+    let result = match command {
+        Command::Inspect(args) => inspect::run(args),
+        Command::Run(args) => run::run(args),
+        Command::Bench(args) => bench::run(args),
+        Command::Ops(args) => ops::run(args),
+    };
+    if let Err(error) = &result {
+        terminal::report(error);
+    }
+    match result {
+        _ if interrupt::token().is_cancelled() => interrupt::EXIT_CODE,
+        Ok(()) => SUCCESS,
+        Err(_) => FAILURE,
+    }
+}

@@ -1,3 +1,7 @@
 //! The `flowstone` command.
 
-fn main() {}
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    flowstone_cli::run(std::env::args_os()).into()
+}

@@ -1,0 +1,191 @@
+//! From the names on a command line to one run's feeds, fetches and targets.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use flowstone::{Model, NodeId, Output, PartialShape, Plan, Result, Signature, Tensor, TensorSpec};
+use flowstone_runtime::infer_shapes;
+use flowstone_tensor::{bail, ensure};
+
+use crate::inputs::{self, Assignment, Wanted};
+use crate::terminal::note;
+
+/// A graph with more likely outputs than this needs `--output`.
+const MAX_GUESSED_OUTPUTS: usize = 64;
+
+#[derive(clap::Args)]
+pub(crate) struct CallArgs {
+    /// Feed a signature key or a tensor. VALUE is an .npy, .npz, .json or image file, a JSON
+    /// literal, or @FILE for a file's bytes. Repeat a NAME to make a batch
+    #[arg(short, long = "input", value_name = "NAME=VALUE", num_args = 1..)]
+    inputs: Vec<Assignment>,
+    /// Fetch a signature key or a tensor [default: the signature's outputs, or the likely ones]
+    #[arg(short, long = "output", value_name = "NAME")]
+    outputs: Vec<String>,
+    /// Run a node for its effect
+    #[arg(short, long = "target", value_name = "NODE")]
+    targets: Vec<String>,
+    /// The signature whose keys the names are [default: serving_default, or the only one]
+    #[arg(short, long, value_name = "NAME")]
+    signature: Option<String>,
+}
+
+/// One run, with its names resolved.
+pub(crate) struct Call {
+    pub(crate) feeds: Vec<(Output, Tensor)>,
+    pub(crate) fetches: Vec<(String, Output)>,
+    pub(crate) targets: Vec<NodeId>,
+    /// The inputs that it needs and wasn't given, by the names that the user knows.
+    pub(crate) missing: Vec<(Output, Wanted)>,
+}
+
+impl CallArgs {
+    pub(crate) fn resolve(&self, model: &Model) -> Result<Call> {
+        let is_explicit = !self.outputs.is_empty() || !self.targets.is_empty();
+        let no_keys = Signature::default();
+        let signature = match &self.signature {
+            Some(name) => model.signature(name)?,
+            None if is_explicit && model.signatures().is_empty() => &no_keys,
+            None if is_explicit => model.default_signature().unwrap_or(&no_keys),
+            None => model.default_signature().map_err(|error| error.note("Use --signature."))?,
+        };
+        let graph = model.session().graph();
+        let mut feeds = feeds(model, signature, &self.inputs)?;
+        for spec in signature.inputs.values() {
+            let feed = graph.read().output_named(&spec.name)?;
+            let is_given = feeds.iter().any(|given| given.0 == feed);
+            feeds.extend(spec.default.clone().filter(|_| !is_given).map(|value| (feed, value)));
+        }
+        let names = match is_explicit {
+            true => self.outputs.clone(),
+            false => signature.outputs.keys().cloned().collect(),
+        };
+        let mut fetches: Vec<(String, Output)> = Vec::new();
+        for name in names {
+            let fetch = model.resolve(&signature.outputs, &name);
+            let fetch = (name, fetch.map_err(|error| point_to_inspect(model, error))?);
+            fetches.extend((!fetches.contains(&fetch)).then_some(fetch));
+        }
+        let targets = self.targets.iter().map(|name| graph.read().node_named(name));
+        let mut call =
+            Call { feeds, fetches, targets: targets.collect::<Result<_>>()?, missing: vec![] };
+        if !is_explicit && model.signatures().is_empty() {
+            call.narrow_guess(model)?;
+        }
+        let roots = call.fetches.iter().map(|fetch| fetch.1);
+        let roots = roots.chain(call.targets.iter().map(|target| target.output(0))).collect();
+        for input in call.unfed(model, roots, &["Placeholder", "PlaceholderV2"]) {
+            call.missing.push((input, wanted(model, signature, input)?));
+        }
+        Ok(call)
+    }
+}
+
+impl Call {
+    /// Of a graph's likely outputs, keeps those that the given inputs suffice for, if there are any.
+    fn narrow_guess(&mut self, model: &Model) -> Result<()> {
+        let count = self.fetches.len();
+        ensure!(
+            (1..=MAX_GUESSED_OUTPUTS).contains(&count),
+            "the graph has {count} likely outputs; name one with --output, or a node with --target \
+             (`flowstone inspect` lists names)"
+        );
+        let entrances = ["Placeholder", "PlaceholderV2", "IteratorGetNext"];
+        let is_ready =
+            |fetch: &(String, Output)| self.unfed(model, vec![fetch.1], &entrances).is_empty();
+        let (ready, others): (Vec<_>, Vec<_>) = self.fetches.iter().cloned().partition(is_ready);
+        if !ready.is_empty() && !others.is_empty() {
+            let names: Vec<_> = others.into_iter().map(|fetch| fetch.0).collect();
+            note(format_args!("skipped outputs that need more inputs: {}", names.join(", ")));
+            self.fetches = ready;
+        }
+        Ok(())
+    }
+
+    /// The nodes of these `ops` that `roots` need, as tensors.
+    fn unfed(&self, model: &Model, mut roots: Vec<Output>, ops: &[&str]) -> Vec<Output> {
+        let graph = model.session().graph().read();
+        let mut seen: HashSet<Output> = self.feeds.iter().map(|feed| feed.0).collect();
+        let mut unfed = Vec::new();
+        while let Some(output) = roots.pop() {
+            let node = &graph[output.node];
+            if !seen.insert(output) {
+                continue;
+            }
+            unfed.extend(ops.contains(&node.op()).then_some(output));
+            roots.extend(&node.inputs);
+            roots.extend(node.controls.iter().map(|control| control.output(0)));
+        }
+        unfed.sort_by_key(|output| output.node.index());
+        unfed
+    }
+
+    /// Fails, naming them all, if inputs are missing.
+    pub(crate) fn require_inputs(&self) -> Result<()> {
+        let flags = self
+            .missing
+            .iter()
+            .map(|(_, input)| format!("--input {}=VALUE  ({input})", input.name));
+        if !self.missing.is_empty() {
+            bail!(
+                InvalidArgument,
+                "the model needs more inputs:\n{}",
+                Vec::from_iter(flags).join("\n")
+            );
+        }
+        Ok(())
+    }
+
+    /// The plan that takes the feeds, and then whatever is missing.
+    pub(crate) fn plan(&self, model: &Model) -> Result<Arc<Plan>> {
+        let feeds =
+            self.feeds.iter().map(|feed| feed.0).chain(self.missing.iter().map(|input| input.0));
+        let fetches: Vec<_> = self.fetches.iter().map(|fetch| fetch.1).collect();
+        model.session().prepare(&Vec::from_iter(feeds), &fetches, &self.targets)
+    }
+
+    pub(crate) fn values(&self) -> Vec<Tensor> {
+        self.feeds.iter().map(|feed| feed.1.clone()).collect()
+    }
+}
+
+fn point_to_inspect(model: &Model, error: flowstone::Error) -> flowstone::Error {
+    let path = model.files().file().display();
+    error.note(format_args!("`flowstone inspect {path}` lists the names."))
+}
+
+/// Reads the values of `--input` flags, each in the type and shape that its tensor has.
+pub(crate) fn feeds(
+    model: &Model,
+    signature: &Signature,
+    assignments: &[Assignment],
+) -> Result<Vec<(Output, Tensor)>> {
+    let mut groups: Vec<(Output, Vec<&Assignment>)> = Vec::new();
+    for assignment in assignments {
+        let feed = model.resolve(&signature.inputs, &assignment.name);
+        let feed = feed.map_err(|error| point_to_inspect(model, error))?;
+        match groups.iter_mut().find(|group| group.0 == feed) {
+            Some(group) => group.1.push(assignment),
+            None => groups.push((feed, vec![assignment])),
+        }
+    }
+    let read = |(feed, group): (Output, Vec<&Assignment>)| {
+        let wanted = Wanted { name: group[0].name.clone(), ..wanted(model, signature, feed)? };
+        let values: Vec<_> = group.iter().map(|assignment| assignment.value.as_str()).collect();
+        Ok((feed, inputs::read(&values, &wanted, model)?))
+    };
+    groups.into_iter().map(read).collect()
+}
+
+fn wanted(model: &Model, signature: &Signature, feed: Output) -> Result<Wanted> {
+    let graph = model.session().graph().read();
+    let is_it = |(_, spec): &(&String, &TensorSpec)| graph.output_named(&spec.name) == Ok(feed);
+    let (node, name) = (&graph[feed.node], graph.output_name(feed));
+    let key = signature.inputs.iter().find(is_it).map(|(key, _)| key.as_str());
+    let shape = match node.attr::<PartialShape>("shape") {
+        Ok(shape) if node.op().starts_with("Placeholder") => shape,
+        _ => infer_shapes(&graph, model.session().registry()).fact(feed).shape.clone(),
+    };
+    let name = key.or(name.strip_suffix(":0")).unwrap_or(&name).to_owned();
+    Ok(Wanted { name, dtype: graph.dtype(feed)?, shape })
+}

@@ -1,0 +1,138 @@
+//! Nested JSON lists as tensors.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use flowstone::{Complex64, DType, Model, Result, Shape, Tensor};
+use flowstone_tensor::{ensure, error};
+use serde_json::Value;
+
+use super::numbers::{self, Number};
+use super::{Wanted, example, pick};
+
+/// What Python writes for floats that JSON lacks. In quotes, they are how Flowstone writes them.
+const NOT_FINITE: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
+
+fn invalid(cause: serde_json::Error) -> flowstone::Error {
+    error!(InvalidArgument, "invalid JSON: {cause}")
+}
+
+pub(super) fn parse(text: &[u8]) -> Result<Value> {
+    serde_json::from_slice(&quote_not_finite(text)).map_err(invalid)
+}
+
+/// A file with one value, or with one on each line, which make a list.
+pub(super) fn parse_lines(text: &[u8]) -> Result<Value> {
+    let text = quote_not_finite(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text));
+    let values = serde_json::Deserializer::from_slice(&text).into_iter::<Value>();
+    let mut values = values.collect::<Result<Vec<_>, _>>().map_err(invalid)?;
+    ensure!(!values.is_empty(), "the file is empty");
+    Ok(if values.len() == 1 { values.remove(0) } else { values.into() })
+}
+
+fn quote_not_finite(mut text: &[u8]) -> Vec<u8> {
+    let (mut quoted, mut in_string) = (Vec::with_capacity(text.len()), false);
+    while let [first, ..] = *text {
+        let word = NOT_FINITE.iter().find(|word| !in_string && text.starts_with(word.as_bytes()));
+        let length =
+            word.map_or(if first == b'\\' { text.len().min(2) } else { 1 }, |word| word.len());
+        let quote = word.map(|_| b'"');
+        quoted.extend(quote.iter().chain(&text[..length]).chain(&quote));
+        in_string ^= first == b'"';
+        text = &text[length..];
+    }
+    quoted
+}
+
+pub(super) fn to_tensor(value: &Value, wanted: &Wanted, model: &Model) -> Result<Tensor> {
+    if let Value::Object(entries) = value
+        && to_number(value).is_none()
+        && to_bytes(value).is_none()
+    {
+        // Features, or else a wrapper such as TensorFlow Serving's `{"instances": [...]}`.
+        let is_wrapper =
+            |key: &String| wanted.is_named(key) || key == "instances" || key == "examples";
+        let is_features = wanted.dtype == DType::String
+            && (!entries.keys().any(is_wrapper) || example::has_feature(model, entries));
+        if !is_features {
+            let entries = entries.iter().map(|(key, value)| (key.clone(), value)).collect();
+            return to_tensor(pick(entries, wanted)?, wanted, model);
+        }
+    }
+    let (shape, leaves) = flatten(value)?;
+    if wanted.dtype != DType::String {
+        let numbers = convert_all(&leaves, "a number", to_number)?;
+        return numbers::collect(wanted.dtype, &shape, &|at| numbers[at]);
+    }
+    if leaves.iter().any(|leaf| leaf.is_object() && to_bytes(leaf).is_none()) {
+        // The op that parses Examples takes a vector, though its placeholder may not say so.
+        let needs_batch = shape.rank() == 0 && wanted.shape.rank().is_none();
+        let shape = if needs_batch { [1].into() } else { shape };
+        return Tensor::strings(shape, example::encode_all(&leaves, model)?);
+    }
+    Tensor::strings(shape, convert_all(&leaves, "a string", to_bytes)?)
+}
+
+/// The shape of nested lists, and what they hold.
+pub(super) fn flatten(value: &Value) -> Result<(Shape, Vec<&Value>)> {
+    let (mut shape, mut level) = (Shape::SCALAR, vec![value]);
+    while let Some(Value::Array(first)) = level.first() {
+        let (axis, size) = (shape.rank(), first.len());
+        let is_alike = |item: &&Value| item.as_array().is_some_and(|items| items.len() == size);
+        if let Some(at) = level.iter().position(|item| !is_alike(item)) {
+            let cause = format!("at depth {axis}, item 0 is a list of {size} and item {at} is not");
+            return Err(error!(InvalidArgument, "the lists are ragged: {cause}"));
+        }
+        shape.push(size);
+        level = level.into_iter().filter_map(Value::as_array).flatten().collect();
+    }
+    Ok((shape, level))
+}
+
+pub(super) fn convert_all<'a, T>(
+    leaves: &[&'a Value],
+    expected: &str,
+    convert: impl Fn(&'a Value) -> Option<T>,
+) -> Result<Vec<T>> {
+    let one = |(at, &leaf): (usize, &&'a Value)| {
+        let misfit = || {
+            error!(
+                InvalidArgument,
+                "expected {expected} as element {at}, got {:.60}",
+                leaf.to_string()
+            )
+        };
+        convert(leaf).ok_or_else(misfit)
+    };
+    leaves.iter().enumerate().map(one).collect()
+}
+
+pub(super) fn to_number(value: &Value) -> Option<Number> {
+    Some(match value {
+        Value::Bool(flag) => Number::Integer((*flag).into()),
+        Value::Number(number) => {
+            number.as_i128().map_or(Number::Real(number.as_f64()?), Number::Integer)
+        }
+        Value::String(word) if NOT_FINITE.contains(&word.as_str()) => {
+            Number::Real(word.parse().ok()?)
+        }
+        Value::Object(parts) if parts.len() == 2 => {
+            let part = |key| match to_number(parts.get(key)?)? {
+                Number::Integer(value) => Some(value as f64),
+                Number::Real(value) => Some(value),
+                Number::Complex(_) => None,
+            };
+            Number::Complex(Complex64::new(part("re")?, part("im")?))
+        }
+        _ => return None,
+    })
+}
+
+/// Text, or `{"b64": "..."}` for any bytes.
+pub(super) fn to_bytes(value: &Value) -> Option<Vec<u8>> {
+    match value {
+        Value::String(text) => Some(text.clone().into_bytes()),
+        Value::Object(entries) if entries.len() == 1 => {
+            BASE64_STANDARD.decode(entries.get("b64")?.as_str()?).ok()
+        }
+        _ => None,
+    }
+}

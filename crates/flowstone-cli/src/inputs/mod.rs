@@ -1,0 +1,174 @@
+//! The values of `--input`, as people save and type them.
+
+mod example;
+mod image;
+mod json;
+mod numbers;
+
+use std::path::Path;
+use std::str::FromStr;
+use std::{fmt, fs};
+
+pub(crate) use example::feature_types;
+use flowstone::{DType, Error, Model, PartialShape, Result, Shape, Tensor};
+use flowstone_formats::files::failure;
+use flowstone_formats::image::Format;
+use flowstone_formats::npy;
+use flowstone_tensor::{bail, ensure, error};
+pub(crate) use numbers::convert;
+
+const EXTENSIONS: [&str; 9] = ["npy", "npz", "json", "jsonl", "png", "jpg", "jpeg", "gif", "bmp"];
+
+/// `NAME=VALUE`.
+#[derive(Clone)]
+pub(crate) struct Assignment {
+    pub(crate) name: String,
+    pub(crate) value: String,
+}
+
+impl FromStr for Assignment {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Assignment, &'static str> {
+        let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+        Ok(Assignment { name: name.into(), value: value.into() })
+    }
+}
+
+/// The tensor that a value is for.
+pub(crate) struct Wanted {
+    pub(crate) name: String,
+    pub(crate) dtype: DType,
+    pub(crate) shape: PartialShape,
+}
+
+impl fmt::Display for Wanted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.dtype, self.shape)
+    }
+}
+
+impl Wanted {
+    /// `shape`, with the batch dimensions that it lacks, if it then fits.
+    fn batched(&self, shape: &[usize]) -> Option<Shape> {
+        let lacking = self.shape.rank().unwrap_or(0).saturating_sub(shape.len());
+        let shape: Shape = std::iter::repeat_n(1, lacking).chain(shape.iter().copied()).collect();
+        self.shape.accepts(&shape).then_some(shape)
+    }
+
+    fn is_named(&self, name: &str) -> bool {
+        self.name.trim_end_matches(":0") == name.trim_end_matches(":0")
+    }
+}
+
+/// The tensor that one value, or a batch of them, stands for.
+pub(crate) fn read(values: &[&str], wanted: &Wanted, model: &Model) -> Result<Tensor> {
+    let read_one = |value: &str, wanted: &Wanted| {
+        let tensor = convert(decode(value, wanted, model)?, wanted.dtype)?;
+        match wanted.batched(tensor.shape()) {
+            Some(shape) => tensor.reshape(shape),
+            None => {
+                bail!(InvalidArgument, "expected shape {}, got {}", wanted.shape, tensor.shape())
+            }
+        }
+    };
+    let read_batch = || {
+        let rest = wanted.shape.dims().and_then(|dims| dims.get(1..));
+        let shape =
+            rest.map(|rest| PartialShape::new([&[None], rest].concat())).unwrap_or_default();
+        let item = Wanted { name: wanted.name.clone(), dtype: wanted.dtype, shape };
+        let items =
+            values.iter().map(|value| read_one(value, &item)).collect::<Result<Vec<_>>>()?;
+        let batch = join(&items, rest.is_none())?;
+        let (count, expected, shape) = (values.len(), &wanted.shape, batch.shape());
+        ensure!(
+            expected.accepts(shape),
+            "expected shape {expected}, but {count} values make {shape}"
+        );
+        Ok(batch)
+    };
+    let tensor = if let [value] = values { read_one(value, wanted) } else { read_batch() };
+    tensor.map_err(|error| error.context(format_args!("input '{}'", wanted.name)))
+}
+
+/// Joins tensors along their first axis, or along a new one.
+fn join(items: &[Tensor], adds_axis: bool) -> Result<Tensor> {
+    let batched =
+        |item: &Tensor| if adds_axis { item.shape().inserted(0, 1) } else { item.shape().clone() };
+    let mut shape = batched(&items[0]).with(0, 0);
+    for own in items.iter().map(batched) {
+        ensure!(
+            own[1..] == shape[1..],
+            "shapes {} and {own} don't make a batch",
+            batched(&items[0])
+        );
+        shape[0] += own[0];
+    }
+    let (mut joined, mut at) = (Tensor::zeros(items[0].dtype(), shape)?, 0);
+    for item in items {
+        joined.copy_from(at, item, 0, item.len())?;
+        at += item.len();
+    }
+    Ok(joined)
+}
+
+fn decode(value: &str, wanted: &Wanted, model: &Model) -> Result<Tensor> {
+    let is_string = wanted.dtype == DType::String;
+    if let Some(path) = value.strip_prefix('@') {
+        ensure!(is_string, "@FILE gives a string, but the model takes {wanted}; leave out the @");
+        return Ok(Tensor::string(fs::read(path).map_err(failure(path.as_ref()))?));
+    }
+    let path = Path::new(value);
+    let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    let has_known_extension = EXTENSIONS.contains(&&*extension);
+    let is_json = value.trim_start().starts_with(['[', '{', '"']);
+    match json::parse(value.as_bytes()) {
+        Ok(literal) if is_json || !is_string => json::to_tensor(&literal, wanted, model),
+        _ if path.exists() && !path.is_dir() => {
+            let bytes = fs::read(path).map_err(failure(path))?;
+            let is_data = has_known_extension
+                || Format::of(&bytes).is_some()
+                || bytes.starts_with(npy::MAGIC);
+            ensure!(
+                !is_string || is_data,
+                "{value} is a file: write @{value} for its contents, or '\"{value}\"' for its name"
+            );
+            decode_file(&bytes, wanted, model).map_err(|error| error.context(value))
+        }
+        Err(error) if is_json => Err(error),
+        _ if is_string && !has_known_extension => Ok(Tensor::string(value)),
+        _ if is_string || extension.starts_with(char::is_alphabetic) => {
+            bail!(NotFound, "there is no file {value}")
+        }
+        _ => bail!(InvalidArgument, "'{value}' is neither a file nor JSON such as 1.5 or [[1, 2]]"),
+    }
+}
+
+fn decode_file(bytes: &[u8], wanted: &Wanted, model: &Model) -> Result<Tensor> {
+    match Format::of(bytes) {
+        Some(_) if wanted.dtype == DType::String => Ok(Tensor::string(bytes)),
+        Some(format) => image::decode(bytes, format, wanted),
+        None if bytes.starts_with(npy::MAGIC) => npy::read(bytes),
+        None if bytes.starts_with(b"PK") => pick(npy::read_npz(bytes)?, wanted),
+        None => {
+            let unreadable =
+                |error: Error| error.note("A file must be .npy, .npz, JSON or an image.");
+            json::to_tensor(&json::parse_lines(bytes).map_err(unreadable)?, wanted, model)
+        }
+    }
+}
+
+/// Of several named values, the one that has the input's name, or else the only one.
+fn pick<T>(mut named: Vec<(String, T)>, wanted: &Wanted) -> Result<T> {
+    let position = named.iter().position(|(name, _)| wanted.is_named(name));
+    let position = position.or((named.len() == 1).then_some(0)).ok_or_else(|| {
+        let names: Vec<_> = named.iter().map(|(name, _)| name.as_str()).collect();
+        error!(
+            InvalidArgument,
+            "expected an entry named '{}', got [{}]",
+            wanted.name,
+            names.join(", ")
+        )
+    })?;
+    Ok(named.swap_remove(position).1)
+}

@@ -1,0 +1,71 @@
+//! `flowstone inspect`.
+
+mod html;
+mod report;
+mod text;
+mod unsupported;
+
+use std::path::{Path, PathBuf};
+
+use flowstone::{Code, Result};
+use flowstone_formats::checkpoint::{self, Checkpoint};
+use flowstone_formats::files::{allow_all, failure};
+
+use crate::call::CallArgs;
+use crate::model_args::{ModelArgs, run_options};
+use crate::terminal::{note, say, say_json};
+use report::{Report, Value};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Write a self-contained page with the graph, collapsed by name scope
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Show what a run fuses or compiles, and why it leaves the rest
+    #[arg(long)]
+    plan: bool,
+    #[command(flatten, next_help_heading = "The run that --plan shows")]
+    call: CallArgs,
+    #[command(flatten, next_help_heading = None)]
+    model: ModelArgs,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let (mut report, model) = match args.model.open() {
+        Ok(model) => (Report::of(&model)?, Some(model)),
+        Err(error)
+            if error.code() == Code::FailedPrecondition && !args.plan && args.html.is_none() =>
+        {
+            (weights_only(&args.model.path).ok_or(error)?, None)
+        }
+        Err(error) => return Err(error),
+    };
+    if let Some((path, model)) = args.html.as_ref().zip(model.as_ref()) {
+        std::fs::write(path, html::page(model, &report)).map_err(failure(path))?;
+        note(format_args!("wrote {}", path.display()));
+    }
+    if let Some(mut model) = model.filter(|_| args.plan) {
+        model.initialize(&run_options())?;
+        report.plan = Some(args.call.resolve(&model)?.plan(&model)?.describe());
+    }
+    if args.json { say_json(&report) } else { say(text::describe(&report)) }
+}
+
+/// What there is to say of a checkpoint that has no graph.
+fn weights_only(path: &Path) -> Option<Report> {
+    let named =
+        if path.is_dir() { checkpoint::latest(path).ok()? } else { checkpoint::prefix_of(path) };
+    let prefix = named.unwrap_or_else(|| path.to_owned());
+    let checkpoint = Checkpoint::open(&prefix, &allow_all).ok()?;
+    let variables = checkpoint.tensors().iter();
+    let variables = variables.map(|(name, it)| Value::new(name, it.dtype, &(&it.shape).into()));
+    Some(Report {
+        kind: "Checkpoint",
+        file: prefix.display().to_string(),
+        variables: variables.collect(),
+        ..Report::default()
+    })
+}

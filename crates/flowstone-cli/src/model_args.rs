@@ -1,0 +1,132 @@
+//! The flags that choose a model and limit its runs.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use flowstone::{Error, Model, ModelOptions, OptLevel, Result, RunOptions, Trace};
+use flowstone_formats::files;
+
+use crate::interrupt;
+
+#[derive(clap::Args)]
+pub(crate) struct ModelArgs {
+    /// A frozen graph, a SavedModel, or a checkpoint by prefix, file or folder
+    #[arg(value_name = "MODEL")]
+    pub(crate) path: PathBuf,
+    /// Which graph of a SavedModel [default: its only one, or serve]
+    #[arg(long, value_delimiter = ',', value_name = "TAG,...", help_heading = "Model")]
+    tags: Vec<String>,
+    /// Restore this checkpoint in place of the model's own
+    #[arg(long, value_name = "PATH", help_heading = "Model")]
+    pub(crate) checkpoint: Option<PathBuf>,
+    /// none, graph, jit or jit-always [default: $FLOWSTONE_OPT, or jit]
+    #[arg(long, value_name = "LEVEL", help_heading = "Model")]
+    opt: Option<OptLevel>,
+    /// The most threads for one run [default: one for each core]
+    #[arg(long, value_name = "N", help_heading = "Model")]
+    threads: Option<u16>,
+    /// End any run that takes longer, such as 30, 1.5s or 200ms
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Limits")]
+    timeout: Option<Duration>,
+    /// The most memory that tensors may hold, such as 512M or 2G
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Limits")]
+    memory_limit: Option<usize>,
+    /// Let the graph read this file or folder, besides its own folder
+    #[arg(long, value_name = "PATH", help_heading = "Limits")]
+    allow_read: Vec<PathBuf>,
+    /// Let the graph write and read this file or folder
+    #[arg(long, value_name = "PATH", help_heading = "Limits")]
+    allow_write: Vec<PathBuf>,
+}
+
+impl ModelArgs {
+    pub(crate) fn options(&self) -> Result<ModelOptions> {
+        let mut options = ModelOptions::default();
+        (options.tags, options.checkpoint) = (self.tags.clone(), self.checkpoint.clone());
+        let session = &mut options.session;
+        (session.opt, session.threads) = (self.opt, self.threads.unwrap_or(0).into());
+        (session.timeout, session.memory_limit) = (self.timeout, self.memory_limit);
+        self.allow_read.iter().try_for_each(|path| session.files.allow_read(path))?;
+        self.allow_write.iter().try_for_each(|path| session.files.allow_write(path))?;
+        Ok(options)
+    }
+
+    /// The model's graph, with none of it run.
+    pub(crate) fn open(&self) -> Result<Model> {
+        Model::open(&self.path, &self.options()?)
+    }
+
+    /// The model, with its variables restored.
+    pub(crate) fn load(&self) -> Result<Model> {
+        let mut model = self.open()?;
+        model.initialize(&run_options())?;
+        Ok(model)
+    }
+}
+
+/// For a run that Ctrl-C ends, and that no other run will come to unblock.
+pub(crate) fn run_options() -> RunOptions {
+    let mut options = RunOptions::default();
+    (options.cancellation, options.sole_user) = (Some(interrupt::token().clone()), true);
+    options
+}
+
+#[derive(clap::Args)]
+pub(crate) struct TraceArgs {
+    /// Write a timeline of ops, waits and queue depths, for Perfetto or chrome://tracing
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+}
+
+impl TraceArgs {
+    pub(crate) fn start(&self) -> Option<Arc<Trace>> {
+        self.trace.as_ref().map(|_| Trace::new())
+    }
+
+    /// Writes the trace, which is most wanted when the run has failed.
+    pub(crate) fn finish(&self, trace: Option<&Trace>) -> Result<()> {
+        let Some((path, trace)) = self.trace.as_ref().zip(trace) else { return Ok(()) };
+        interrupt::defer_exit();
+        let file = std::fs::File::create(path).map_err(files::failure(path))?;
+        trace.write_json(std::io::BufWriter::new(file)).map_err(files::failure(path))
+    }
+}
+
+/// A positive number, times the worth of the unit after it.
+fn quantity(text: &str, units: &[(&str, f64)]) -> Option<f64> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let (_, worth) =
+        units.iter().find(|unit| unit.0.eq_ignore_ascii_case(&text[number.len()..]))?;
+    Some(number.trim().parse::<f64>().ok()? * worth).filter(|value| *value > 0.0)
+}
+
+pub(crate) fn parse_duration(text: &str) -> Result<Duration, Error> {
+    let units = [("", 1.0), ("s", 1.0), ("ms", 1e-3), ("m", 60.0), ("min", 60.0), ("h", 3600.0)];
+    let seconds = quantity(text, &units).filter(|&seconds| seconds < f64::from(u32::MAX));
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| {
+        flowstone_tensor::error!(
+            InvalidArgument,
+            "expected a positive time such as 30, 1.5s or 200ms"
+        )
+    })
+}
+
+fn parse_size(text: &str) -> Result<usize, Error> {
+    let bare = text.trim_end_matches(['b', 'B']).trim_end_matches(['i', 'I']);
+    let units =
+        ["", "k", "m", "g", "t"].into_iter().zip(0..).map(|(unit, n)| (unit, 1024f64.powi(n)));
+    quantity(bare, &Vec::from_iter(units)).map(|bytes| bytes as usize).ok_or_else(|| {
+        flowstone_tensor::error!(InvalidArgument, "expected a positive size such as 512M or 2G")
+    })
+}
+
+#[test]
+fn quantities_take_units() {
+    let times = ["2", "1.5s", "200ms", "1m", "0", "-1", "inf", "1e30", "3x"];
+    let millis = times.map(|text| parse_duration(text).map_or(0, |time| time.as_millis()));
+    assert_eq!(millis, [2000, 1500, 200, 60_000, 0, 0, 0, 0, 0]);
+    let sizes =
+        ["100", "2k", "1.5 MiB", "1GB", "1e3", "x"].map(|text| parse_size(text).unwrap_or(0));
+    assert_eq!(sizes, [100, 2048, 3 << 19, 1 << 30, 1000, 0]);
+}
