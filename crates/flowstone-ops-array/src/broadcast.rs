@@ -19,7 +19,7 @@ pub(crate) fn register(registry: &mut Registry) {
 }
 
 fn multiples(ctx: &Context<'_>) -> Result<Shape> {
-    let (multiples, rank) = (Shape::from_i64s(&integer_list(ctx, 1)?)?, ctx.input(0).rank());
+    let (multiples, rank) = (Shape::from_i64s(&integer_vector(ctx, 1)?)?, ctx.input(0).rank());
     ensure!(
         multiples.len() == rank,
         "Expected multiples to be a vector of length {rank}, but got {multiples}"
@@ -72,7 +72,7 @@ fn broadcast_to(ctx: &mut Context<'_>) -> Result<()> {
 
 /// The shapes that the two inputs describe, and the one that they broadcast to.
 fn operand_shapes(ctx: &Context<'_>) -> Result<[Shape; 3]> {
-    let shape = |index| Shape::from_i64s(&integers(ctx.input_of_rank(index, 1)?)?);
+    let shape = |index| Shape::from_i64s(&integer_vector(ctx, index)?);
     let (a, b) = (shape(0)?, shape(1)?);
     let Some(both) = broadcast_dims(&a, &b) else {
         bail!(InvalidArgument, "Incompatible shapes: {a} vs. {b}")

@@ -277,11 +277,8 @@ fn piece_sizes(sizes: &[i64], count: usize, total: usize) -> Result<SmallVec<[us
 
 fn split_v(ctx: &mut Context<'_>) -> Result<()> {
     let axis = resolve_axis(ctx.input(2).to_i64()?, ctx.input(0).rank())?;
-    let sizes = piece_sizes(
-        &integers(ctx.input_of_rank(1, 1)?)?,
-        ctx.num_outputs(),
-        ctx.input(0).shape()[axis],
-    )?;
+    let sizes =
+        piece_sizes(&integer_vector(ctx, 1)?, ctx.num_outputs(), ctx.input(0).shape()[axis])?;
     let input = ctx.take_input(0);
     cut(ctx, &input, axis, &|index| (sizes[index], input.shape().with(axis, sizes[index])))
 }

@@ -12,6 +12,7 @@ mod coordinates;
 mod diagonal;
 mod gather;
 mod identity;
+mod image;
 mod pad;
 mod partition;
 mod patches;
@@ -36,6 +37,7 @@ pub fn register(registry: &mut flowstone_runtime::Registry) {
     diagonal::register(registry);
     gather::register(registry);
     identity::register(registry);
+    image::register(registry);
     pad::register(registry);
     partition::register(registry);
     patches::register(registry);

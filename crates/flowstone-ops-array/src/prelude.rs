@@ -30,11 +30,20 @@ pub(crate) fn integers(tensor: &Tensor) -> Result<Integers> {
     })
 }
 
-/// An input that is a vector of integers. Old graphs pass a scalar for a vector of one.
+/// An input that is a vector of integers.
+#[inline]
+pub(crate) fn integer_vector(ctx: &Context<'_>, index: usize) -> Result<Integers> {
+    integers(ctx.input_of_rank(index, 1)?)
+}
+
+/// Like [`integer_vector`], where a scalar may stand for a vector of one.
 #[inline]
 pub(crate) fn integer_list(ctx: &Context<'_>, index: usize) -> Result<Integers> {
-    let input = ctx.input(index);
-    integers(if input.rank() == 0 { input } else { ctx.input_of_rank(index, 1)? })
+    if ctx.input(index).rank() == 0 {
+        integers(ctx.input(index))
+    } else {
+        integer_vector(ctx, index)
+    }
 }
 
 /// Sizes or positions as a tensor of an integer type, in which they must fit.

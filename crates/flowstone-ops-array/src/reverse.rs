@@ -26,7 +26,7 @@ fn reverse(input: &Tensor, flags: &[bool]) -> Result<Tensor> {
 fn reverse_v2(ctx: &mut Context<'_>) -> Result<()> {
     let input = ctx.input(0);
     let mut flags = [false; Shape::MAX_RANK];
-    for axis in integers(ctx.input_of_rank(1, 1)?)? {
+    for axis in integer_vector(ctx, 1)? {
         let axis = resolve_axis(axis, input.rank())?;
         ensure!(
             !std::mem::replace(&mut flags[axis], true),
@@ -40,7 +40,7 @@ fn reverse_sequence(node: &Build<'_>) -> Result<impl Kernel + use<>> {
     let (batch_axis, time_axis): (usize, usize) = (node.attr("batch_dim")?, node.attr("seq_dim")?);
     ensure!(batch_axis != time_axis, "batch_dim == seq_dim == {time_axis}");
     Ok(move |ctx: &mut Context<'_>| {
-        let (input, lengths) = (ctx.input(0), integers(ctx.input_of_rank(1, 1)?)?);
+        let (input, lengths) = (ctx.input(0), integer_vector(ctx, 1)?);
         let dims = input.shape();
         ensure!(
             batch_axis.max(time_axis) < dims.len(),

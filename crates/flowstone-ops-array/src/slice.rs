@@ -26,7 +26,7 @@ fn sliced_len(axis: usize, dim: usize, begin: i64, size: i64) -> Result<usize> {
 }
 
 fn slice(ctx: &mut Context<'_>) -> Result<()> {
-    let (input, begin, size) = (ctx.input(0), integer_list(ctx, 1)?, integer_list(ctx, 2)?);
+    let (input, begin, size) = (ctx.input(0), integer_vector(ctx, 1)?, integer_vector(ctx, 2)?);
     let rank = input.rank();
     ensure!(
         begin.len() == rank && size.len() == rank,
@@ -144,7 +144,7 @@ impl Masks {
 
     /// The region that inputs 1 to 3 select in a tensor of shape `dims`, and the result's shape.
     fn select(self, ctx: &Context<'_>, dims: &[usize]) -> Result<(Region, Shape)> {
-        let list = |index| integers(ctx.input_of_rank(index, 1)?);
+        let list = |index| integer_vector(ctx, index);
         let (begin, end, strides) = (list(1)?, list(2)?, list(3)?);
         ensure!(
             begin.len() == strides.len() && end.len() == strides.len(),

@@ -48,7 +48,7 @@ fn axis_order(perm: &[i64], rank: usize) -> Result<Order> {
 
 fn transpose(ctx: &Context<'_>) -> Result<Tensor> {
     let dims = ctx.input(0).shape();
-    let order = axis_order(&integers(ctx.input_of_rank(1, 1)?)?, dims.len())?;
+    let order = axis_order(&integer_vector(ctx, 1)?, dims.len())?;
     permute(ctx.input(0), dims, &order, order.iter().map(|&axis| dims[axis]).collect())
 }
 

@@ -5,6 +5,7 @@
 mod checkpoint;
 mod dataset;
 mod file;
+mod image;
 mod reader;
 mod records;
 
@@ -15,5 +16,6 @@ pub fn register(registry: &mut Registry) {
     checkpoint::register(registry);
     dataset::register(registry);
     file::register(registry);
+    image::register(registry);
     reader::register(registry);
 }

@@ -1,0 +1,148 @@
+//! Colour spaces, and changes of hue, saturation and contrast.
+
+use num_traits::Float;
+
+use super::{set_from_f32, to_f32};
+use crate::prelude::*;
+
+pub(super) fn register(registry: &mut Registry) {
+    pure(registry, "RGBToHSV", shape::same_as_input)
+        .compute([], |ctx| convert(ctx, rgb_to_hsv, rgb_to_hsv));
+    pure(registry, "HSVToRGB", shape::same_as_input)
+        .compute([], |ctx| convert(ctx, hsv_to_rgb, hsv_to_rgb));
+    pure(registry, "AdjustHue", shape::same_as_input).compute([], |ctx| adjust(ctx, turn_hue));
+    pure(registry, "AdjustSaturation", shape::same_as_input)
+        .compute([], |ctx| adjust(ctx, scale_saturation));
+    for op in ["AdjustContrast", "AdjustContrastv2"] {
+        pure(registry, op, shape::same_as_input).compute([], adjust_contrast);
+    }
+}
+
+fn number<T: Float>(value: u8) -> T {
+    T::from(value).expect("a float holds any byte")
+}
+
+/// A colour's hue in sixths of a turn, and its greatest and least components.
+fn hue_and_bounds<T: Float>([r, g, b]: [T; 3]) -> [T; 3] {
+    let (most, least) = (r.max(g).max(b), r.min(g).min(b));
+    let range = most - least;
+    let hue = if range <= T::zero() {
+        T::zero()
+    } else if r == most {
+        (g - b) / range
+    } else if g == most {
+        (b - r) / range + number(2)
+    } else {
+        (r - g) / range + number(4)
+    };
+    [if hue < T::zero() { hue + number(6) } else { hue }, most, least]
+}
+
+/// The inverse of [`hue_and_bounds`].
+fn colour<T: Float>([hue, most, least]: [T; 3]) -> [T; 3] {
+    let from = |centre| (hue - number(centre)).abs();
+    let shares = [from(3) - T::one(), number::<T>(2) - from(2), number::<T>(2) - from(4)];
+    shares.map(
+        |share| {
+            if share >= T::one() { most } else { least + (most - least) * share.max(T::zero()) }
+        },
+    )
+}
+
+fn rgb_to_hsv<T: Float>(rgb: [T; 3]) -> [T; 3] {
+    let [hue, most, least] = hue_and_bounds(rgb);
+    [hue / number(6), if most > T::zero() { (most - least) / most } else { T::zero() }, most]
+}
+
+fn hsv_to_rgb<T: Float>([hue, saturation, value]: [T; 3]) -> [T; 3] {
+    colour([hue * number(6), value, (T::one() - saturation) * value])
+}
+
+fn turn_hue(rgb: [f32; 3], turns: f32) -> [f32; 3] {
+    let [hue, most, least] = hue_and_bounds(rgb);
+    let hue = hue + 6.0 * turns;
+    colour([hue - 6.0 * (hue / 6.0).floor(), most, least])
+}
+
+fn scale_saturation(rgb: [f32; 3], scale: f32) -> [f32; 3] {
+    let [hue, saturation, value] = rgb_to_hsv(rgb);
+    hsv_to_rgb([hue, (saturation * scale).clamp(0.0, 1.0), value])
+}
+
+fn map_pixels<T: Element + Copy>(
+    mut images: Tensor,
+    map: impl Fn([T; 3]) -> [T; 3] + Sync,
+) -> Result<Tensor> {
+    ensure!(
+        images.shape().last() == Some(&3),
+        "input must have 3 channels, got shape {}",
+        images.shape()
+    );
+    pool::for_each_chunk(images.as_mut_slice::<T>()?.as_chunks_mut().0, 32, &|_, pixels| {
+        pixels.iter_mut().for_each(|pixel| *pixel = map(*pixel));
+    });
+    Ok(images)
+}
+
+fn take_f32(ctx: &mut Context<'_>) -> Result<Tensor> {
+    to_f32(&ctx.take_input(0))
+}
+
+fn convert(
+    ctx: &mut Context<'_>,
+    single: impl Fn([f32; 3]) -> [f32; 3] + Sync,
+    double: fn([f64; 3]) -> [f64; 3],
+) -> Result<()> {
+    if let Some(channels) = ctx.input(0).shape().last().filter(|&&channels| channels != 3) {
+        bail!(FailedPrecondition, "input must have 3 channels, but has {channels}");
+    }
+    if ctx.output_dtype(0) == DType::F64 {
+        let out = map_pixels(ctx.take_input(0), double)?;
+        return ctx.set_output(0, out);
+    }
+    let out = map_pixels(take_f32(ctx)?, single)?;
+    set_from_f32(ctx, out)
+}
+
+/// The pixels in each image, and its channels.
+fn image_size(ctx: &Context<'_>) -> Result<[usize; 2]> {
+    let shape = ctx.input(0).shape();
+    let [.., height, width, channels] = shape[..] else {
+        bail!(InvalidArgument, "input must be at least 3-D, got shape {shape}")
+    };
+    Ok([height * width, channels])
+}
+
+fn adjust(ctx: &mut Context<'_>, change: impl Fn([f32; 3], f32) -> [f32; 3] + Sync) -> Result<()> {
+    image_size(ctx)?;
+    let amount = ctx.scalar_input(1)?;
+    let out = map_pixels(take_f32(ctx)?, |rgb| change(rgb, amount))?;
+    set_from_f32(ctx, out)
+}
+
+fn adjust_contrast(ctx: &mut Context<'_>) -> Result<()> {
+    let ([pixels, channels], factor) = (image_size(ctx)?, ctx.scalar_input::<f32>(1)?);
+    let bounds: Option<[f32; 2]> = if ctx.num_inputs() == 4 {
+        Some([ctx.scalar_input(2)?, ctx.scalar_input(3)?])
+    } else {
+        None
+    };
+    let (mut out, len) = (take_f32(ctx)?, pixels * channels);
+    pool::for_each_rows(out.as_mut_slice::<f32>()?, len, 8 * len, &|_, images| {
+        for image in images.chunks_exact_mut(len) {
+            for channel in 0..channels {
+                let sum: f64 =
+                    image[channel..].iter().step_by(channels).map(|&x| f64::from(x)).sum();
+                let mean = (sum / pixels as f64) as f32;
+                image[channel..]
+                    .iter_mut()
+                    .step_by(channels)
+                    .for_each(|x| *x = (*x - mean) * factor + mean);
+            }
+        }
+        if let Some([least, most]) = bounds {
+            images.iter_mut().for_each(|x| *x = x.min(most).max(least));
+        }
+    });
+    set_from_f32(ctx, out)
+}

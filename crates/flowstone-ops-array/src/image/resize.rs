@@ -1,0 +1,199 @@
+//! The resize ops and their gradients.
+
+use super::bilinear::{Between, Pixels};
+use super::filter::{Filter, Window, area_taps, bicubic_taps};
+use super::{check_sides, gradient_rule, image_dims, set_from_f32, size_input, sized_rule, to_f32};
+use crate::prelude::*;
+use crate::runs::{fold_axis, take};
+
+pub(super) fn register(registry: &mut Registry) {
+    type Resize = fn(&mut Context<'_>, Grid) -> Result<()>;
+    let mut add = |op, rule, resize: Resize| {
+        pure(registry, op, rule).kernel(Cpu, [], move |node| {
+            let grid = Grid::of(node)?;
+            Ok(move |ctx: &mut Context<'_>| resize(ctx, grid))
+        });
+    };
+    add("ResizeBilinear", sized_rule::<1>, bilinear);
+    add("ResizeNearestNeighbor", sized_rule::<1>, nearest);
+    add("ResizeBicubic", sized_rule::<1>, |ctx, grid| {
+        resample(ctx, &|_, len, out| grid.bicubic(len, out))
+    });
+    add("ResizeArea", sized_rule::<1>, |ctx, grid| {
+        resample(ctx, &|_, len, out| grid.area(len, out))
+    });
+    add("ResizeBilinearGrad", gradient_rule, |ctx, grid| {
+        resample_back(ctx, &|_, len, out| grid.bilinear(len, out))
+    });
+    add("ResizeBicubicGrad", gradient_rule, |ctx, grid| {
+        resample_back(ctx, &|_, len, out| grid.bicubic(len, out))
+    });
+    add("ResizeNearestNeighborGrad", sized_rule::<1>, nearest_grad);
+    pure(registry, "ScaleAndTranslate", sized_rule::<1>)
+        .kernel(Cpu, [], |node| scale_and_translate(node, resample));
+    pure(registry, "ScaleAndTranslateGrad", gradient_rule)
+        .kernel(Cpu, [], |node| scale_and_translate(node, resample_back));
+}
+
+/// How output pixels line up with input pixels.
+#[derive(Clone, Copy)]
+struct Grid {
+    align_corners: bool,
+    half_pixel: bool,
+}
+
+impl Grid {
+    fn of(node: &Operation) -> Result<Grid> {
+        let half_pixel = node.attrs().optional("half_pixel_centers")?.unwrap_or(false);
+        let align_corners: bool = node.attr("align_corners")?;
+        ensure!(
+            !(align_corners && half_pixel),
+            "If half_pixel_centers is True, align_corners must be False."
+        );
+        Ok(Grid { align_corners, half_pixel })
+    }
+
+    /// The input entries for each output entry.
+    fn scale(self, len: usize, out_len: usize) -> f32 {
+        let shared = usize::from(self.align_corners && out_len > 1);
+        (len - shared) as f32 / (out_len - shared) as f32
+    }
+
+    fn position(self, len: usize, out_len: usize, output: usize) -> f32 {
+        let half = if self.half_pixel { 0.5 } else { 0.0 };
+        (output as f32 + half) * self.scale(len, out_len) - half
+    }
+
+    fn between(self, len: usize, out_len: usize, output: usize) -> Between {
+        Between::new(self.position(len, out_len, output), len)
+    }
+
+    fn nearest(self, len: usize, out_len: usize, output: usize) -> usize {
+        let position =
+            (output as f32 + if self.half_pixel { 0.5 } else { 0.0 }) * self.scale(len, out_len);
+        (if self.align_corners { position.round() } else { position } as usize).min(len - 1)
+    }
+
+    fn bilinear(self, len: usize, out_len: usize) -> Filter {
+        Filter::new(out_len, &|output, taps| taps.extend(self.between(len, out_len, output).taps()))
+    }
+
+    fn bicubic(self, len: usize, out_len: usize) -> Filter {
+        Filter::new(out_len, &|output, taps| {
+            taps.extend(bicubic_taps(self.position(len, out_len, output), len, self.half_pixel))
+        })
+    }
+
+    fn area(self, len: usize, out_len: usize) -> Filter {
+        Filter::new(out_len, &|output, taps| {
+            taps.extend(area_taps(output, self.scale(len, out_len), len))
+        })
+    }
+}
+
+/// The sizes of the images and of the output.
+fn sizes(ctx: &Context<'_>) -> Result<[[usize; 4]; 2]> {
+    let (dims @ [batch, height, width, channels], [out_height, out_width]) =
+        (image_dims(ctx, 0)?, size_input(ctx, 1)?);
+    check_sides("the image", [height, width])?;
+    ensure!(channels > 0, "image must have at least one channel");
+    Ok([dims, [batch, out_height, out_width, channels]])
+}
+
+fn bilinear(ctx: &mut Context<'_>, grid: Grid) -> Result<()> {
+    let [dims @ [_, height, width, channels], out_dims @ [_, out_height, out_width, _]] =
+        sizes(ctx)?;
+    if dims == out_dims {
+        return ctx.set_output(0, to_f32(ctx.input(0))?);
+    }
+    let (mut out, images) =
+        (Tensor::scratch(DType::F32, out_dims)?, Pixels::prepare(ctx.input(0))?);
+    let columns: Vec<_> =
+        (0..out_width).map(|column| grid.between(width, out_width, column)).collect();
+    let (pixels, len) = (Pixels::new(&images)?, out_width * channels);
+    pool::for_each_rows(out.as_mut_slice::<f32>()?, len, 3 * len, &|first, out| {
+        let mut rows = (first..).map(|row| {
+            let (start, row) =
+                (row / out_height * height, grid.between(height, out_height, row % out_height));
+            Between { low: start + row.low, high: start + row.high, ..row }
+        });
+        pixels.sample([width, channels], &mut rows, &columns, out);
+    });
+    ctx.set_output(0, out)
+}
+
+fn nearest(ctx: &mut Context<'_>, grid: Grid) -> Result<()> {
+    let [dims, out_dims] = sizes(ctx)?;
+    let mut images = ctx.take_input(0);
+    // Picking columns costs more than picking rows, so it goes where the rows are fewest.
+    for axis in if out_dims[1] < dims[1] { [1, 2] } else { [2, 1] } {
+        let (len, out_len) = (dims[axis], out_dims[axis]);
+        if len != out_len {
+            let positions: Vec<_> =
+                (0..out_len).map(|output| grid.nearest(len, out_len, output)).collect();
+            images = take(&images, axis, 0, &positions, images.shape().with(axis, out_len))?;
+        }
+    }
+    ctx.set_output(0, images)
+}
+
+fn nearest_grad(ctx: &mut Context<'_>, grid: Grid) -> Result<()> {
+    let (dims, size) = (image_dims(ctx, 0)?, size_input(ctx, 1)?);
+    let mut sum = ctx.take_input(0);
+    for (axis, len) in (1..).zip(size) {
+        sum = fold_axis(&sum, axis, len, &|output| grid.nearest(len, dims[axis], output))?;
+    }
+    ctx.set_output(0, sum)
+}
+
+/// Makes the filter for rows (0) or columns (1), from the input's and the output's size there.
+type Design<'a> = &'a dyn Fn(usize, usize, usize) -> Filter;
+
+fn resample(ctx: &mut Context<'_>, design: Design<'_>) -> Result<()> {
+    let [dims, out_dims] = sizes(ctx)?;
+    let mut out = Tensor::scratch(DType::F32, out_dims)?;
+    Filter::apply(
+        &[0, 1].map(|axis| design(axis, dims[axis + 1], out_dims[axis + 1])),
+        &to_f32(ctx.input(0))?,
+        &mut out,
+    )?;
+    ctx.set_output(0, out)
+}
+
+fn resample_back(ctx: &mut Context<'_>, design: Design<'_>) -> Result<()> {
+    let ([batch, out_height, out_width, channels], [_, height, width, _]) =
+        (image_dims(ctx, 0)?, image_dims(ctx, 1)?);
+    let (sides, out_sides) = (
+        check_sides("the original image", [height, width])?,
+        check_sides("the gradient", [out_height, out_width])?,
+    );
+    let mut out = Tensor::scratch(DType::F32, [batch, height, width, channels])?;
+    Filter::apply(
+        &[0, 1].map(|axis| design(axis, sides[axis], out_sides[axis]).transposed(sides[axis])),
+        ctx.input(0),
+        &mut out,
+    )?;
+    set_from_f32(ctx, out)
+}
+
+fn scale_and_translate(
+    node: &Operation,
+    run: fn(&mut Context<'_>, Design<'_>) -> Result<()>,
+) -> Result<impl Kernel + use<>> {
+    let (window, antialias) = (Window::named(node.attr("kernel_type")?)?, node.attr("antialias")?);
+    Ok(move |ctx: &mut Context<'_>| {
+        let pair = |index| match *ctx.input_of_rank(index, 1)?.as_slice::<f32>()? {
+            [down, across] => Ok([down, across]),
+            ref other => bail!(
+                InvalidArgument,
+                "{} must have two elements, got {other:?}",
+                ctx.input_name(index)
+            ),
+        };
+        let (scale, shift) = (pair(2)?, pair(3)?);
+        ensure!(scale[0] > 0.0 && scale[1] > 0.0, "Scale must be greater than zero, got {scale:?}");
+        run(ctx, &|axis, len, out_len| {
+            window.filter(len, out_len, scale[axis], shift[axis], antialias)
+        })
+    })
+}
