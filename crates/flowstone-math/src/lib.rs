@@ -1,5 +1,6 @@
 //! Numerical routines over slices, and Flowstone's thread pool.
 
+pub mod attention;
 pub mod broadcast;
 pub mod conv;
 pub mod elementwise;

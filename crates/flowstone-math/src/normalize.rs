@@ -1,7 +1,8 @@
-//! Normalisation of images stored with their channels last: by batch, and by neighbouring channels.
+//! Normalisation of images stored with their channels last: by batch, by layer, and by
+//! neighbouring channels.
 
 use crate::pool;
-use crate::simd::multiversion;
+use crate::simd::{Vector, multiversion};
 use crate::transcendental::{exp, log};
 
 /// A second image, and a value for each of its channels.
@@ -83,6 +84,68 @@ impl Affine<'_> {
             run(self, &x[first * channels..], other, out);
         });
     }
+}
+
+/// Gives each row a mean of zero and a variance of one, then scales and offsets it twice.
+#[derive(Clone, Copy)]
+pub struct LayerNorm<'a> {
+    /// Added to the variance.
+    pub epsilon: f32,
+    /// A gain and an offset for each row, applied first.
+    pub by_row: [&'a [f32]; 2],
+    /// A gain and an offset for each column.
+    pub by_column: [Option<&'a [f32]>; 2],
+}
+
+impl LayerNorm<'_> {
+    /// Sets `out` to the normalised rows of `x`.
+    pub fn apply(&self, x: &[f32], out: &mut [f32]) {
+        multiversion! {
+            fn run<V>(norm: &LayerNorm<'_>, row: usize, x: &[f32], out: &mut [f32]) {
+                let (mean, len) = (V::splat(row_sum::<V, false>(x, 0.0) / x.len() as f32), x.len() as f32);
+                let deviation = (row_sum::<V, true>(x, mean.to_array()[0]) / len + norm.epsilon).sqrt();
+                let (gain, offset) = (V::splat(norm.by_row[0][row] / deviation), V::splat(norm.by_row[1][row]));
+                for (at, out) in (0..).step_by(V::LANES).zip(out.chunks_mut(V::LANES)) {
+                    let mut value = (V::load_partial(&x[at..]) - mean).mul_add(gain, offset);
+                    if let Some(gains) = norm.by_column[0] {
+                        value = value * V::load_partial(&gains[at..]);
+                    }
+                    if let Some(offsets) = norm.by_column[1] {
+                        value = value + V::load_partial(&offsets[at..]);
+                    }
+                    value.store_partial(out);
+                }
+            }
+        }
+        let len = x.len() / self.by_row[0].len().max(1);
+        pool::for_each_rows(out, len, 2 * len, &|first, out| {
+            for (row, out) in (first..).zip(out.chunks_mut(len)) {
+                run(self, row, &x[row * len..][..len], out);
+            }
+        });
+    }
+}
+
+/// The sum of `x - center`, or of its squares.
+#[inline(always)]
+fn row_sum<V: Vector, const SQUARES: bool>(x: &[f32], center: f32) -> f32 {
+    const CHAINS: usize = 4;
+    let mut total = 0.0;
+    for block in x.chunks(ROWS_PER_SUM * CHAINS * V::LANES) {
+        let (mut sums, groups) = ([V::zero(); CHAINS], block.chunks_exact(CHAINS * V::LANES));
+        for (sum, rest) in sums.iter_mut().zip(groups.remainder().chunks(V::LANES)) {
+            let term = V::load_padded(rest, center) - V::splat(center);
+            *sum = if SQUARES { term * term } else { term };
+        }
+        for group in groups {
+            for (chain, sum) in sums.iter_mut().enumerate() {
+                let term = V::load(&group[chain * V::LANES..]) - V::splat(center);
+                *sum = if SQUARES { term.mul_add(term, *sum) } else { *sum + term };
+            }
+        }
+        total += f64::from(((sums[0] + sums[1]) + (sums[2] + sums[3])).sum());
+    }
+    total as f32
 }
 
 /// `x / (bias + alpha * s)^beta`, where `s` sums the squares of the channels within `radius`.
@@ -180,6 +243,19 @@ mod tests {
             let mut out = vec![0.0; x.len()];
             Affine { center: &a, gain: &b, offset: &c }.apply(&x, Some((&y, &a)), &mut out);
             assert_close(&out, &mapped, "affine");
+        });
+    }
+
+    #[test]
+    fn a_layer_is_normalised_about_its_own_mean() {
+        let x: Vec<f32> = (0..140).map(|i| [999.0, 1001.0][i % 2] * (1 + i / 70) as f32).collect();
+        let gains = noise(70, 1);
+        let want: Vec<f32> =
+            (0..140).map(|i| [[-1.0, 1.0], [3.0, 7.0]][i / 70][i % 2] * gains[i % 70]).collect();
+        for_each_isa(|_| {
+            let (by_row, mut out) = ([&[1.0, 2.0][..], &[0.0, 5.0]], [0.0; 140]);
+            LayerNorm { epsilon: 0.0, by_row, by_column: [Some(&gains), None] }.apply(&x, &mut out);
+            assert_close(&out, &want, "layer");
         });
     }
 

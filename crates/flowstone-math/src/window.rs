@@ -48,6 +48,51 @@ impl Axis {
     }
 }
 
+/// What surrounds an axis of the input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Padding {
+    /// Enough for an output at every stride.
+    Same,
+    /// This much before and after.
+    Explicit(usize, usize),
+}
+
+/// How a window moves along one axis, whatever the axis' length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slide {
+    /// The distance between windows, at least one.
+    pub stride: usize,
+    /// The distance between taps, at least one.
+    pub dilation: usize,
+    /// What surrounds the input.
+    pub padding: Padding,
+}
+
+impl Slide {
+    /// The geometry of a window of `size` taps on an input of this length; `None` if the window
+    /// exceeds the padded input by two strides or more. As in TensorFlow, less gives no output.
+    pub fn axis(&self, input: usize, size: usize) -> Option<Axis> {
+        let Slide { stride, dilation, padding } = *self;
+        let reach = size.saturating_sub(1).checked_mul(dilation)?.checked_add(1)?;
+        let (output, pad) = match padding {
+            Padding::Same => {
+                let output = input.div_ceil(stride);
+                let covered = (output.saturating_sub(1) * stride).checked_add(reach)?;
+                (output, covered.saturating_sub(input) / 2)
+            }
+            Padding::Explicit(before, after) => {
+                let padded = input.checked_add(before)?.checked_add(after)?;
+                match padded.checked_sub(reach) {
+                    Some(room) => (room / stride + 1, before),
+                    None if (reach - padded) / 2 < stride => (0, before),
+                    None => return None,
+                }
+            }
+        };
+        Some(Axis { input, output, size, stride, dilation, pad })
+    }
+}
+
 /// A window over a batch of volumes. Images have [`Axis::UNIT`] for their depth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {

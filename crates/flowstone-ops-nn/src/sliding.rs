@@ -1,6 +1,6 @@
 //! The attributes that say how a window slides over an image: strides, dilations and padding.
 
-use flowstone_math::window::{Axis, Window};
+use flowstone_math::window::{Axis, Padding, Slide, Window};
 
 use crate::layout::Layout;
 use crate::prelude::*;
@@ -8,46 +8,16 @@ use crate::prelude::*;
 /// TensorFlow keeps strides, dilations and window sizes in 32 bits.
 const LARGEST_STEP: i64 = i32::MAX as i64;
 
-/// What surrounds an axis of the image.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Padding {
-    /// Enough for an output at every stride.
-    Same,
-    /// This much before and after.
-    Explicit(usize, usize),
-}
-
-/// How a window moves along one axis.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Slide {
-    pub stride: usize,
-    pub dilation: usize,
-    pub padding: Padding,
-}
-
-impl Slide {
-    /// The geometry of a window of `size` taps on an input of this length.
-    pub(crate) fn axis(&self, input: usize, size: usize) -> Result<Axis> {
-        let (stride, length) = (self.stride as i128, input as i128);
-        let reach = (size as i128 - 1) * self.dilation as i128 + 1;
-        let (output, pad) = match self.padding {
-            Padding::Same => {
-                let output = input.div_ceil(self.stride) as i128;
-                (output, ((output - 1) * stride + reach - length).max(0) / 2)
-            }
-            Padding::Explicit(before, after) => {
-                ((length + (before + after) as i128 - reach + stride) / stride, before as i128)
-            }
-        };
-        ensure!(
-            output >= 0,
-            "Computed output size would be negative: {output} \
-             [input_size: {input}, effective_filter_size: {reach}, stride: {stride}]"
-        );
-        ensure!(reach.max(output) <= i64::MAX.into(), "a window of {reach} is too large");
-        let Slide { stride, dilation, .. } = *self;
-        Ok(Axis { input, output: output as usize, size, stride, dilation, pad: pad as usize })
-    }
+/// The geometry of a window of `size` taps on an input of this length.
+fn axis(slide: &Slide, input: usize, size: usize) -> Result<Axis> {
+    let Slide { stride, dilation, .. } = slide;
+    slide.axis(input, size).ok_or_else(|| {
+        error!(
+            InvalidArgument,
+            "Computed output size would be negative [input_size: {input}, filter_size: {size}, \
+         dilation: {dilation}, stride: {stride}]"
+        )
+    })
 }
 
 /// How a window moves over the one, two or three spatial axes of an image.
@@ -137,7 +107,7 @@ impl Sliding {
     ) -> Result<(Window, Shape)> {
         let (mut axes, mut shape) = ([Axis::UNIT; 3], Shape::from(input));
         for (index, slide) in self.slides.iter().enumerate() {
-            let axis = slide.axis(input[index + 1], sizes[index])?;
+            let axis = axis(slide, input[index + 1], sizes[index])?;
             (axes[3 - self.slides.len() + index], shape[index + 1]) = (axis, axis.output);
         }
         shape[self.rank() - 1] = channels;
@@ -155,7 +125,7 @@ impl Sliding {
         self.layout.order_last(&mut dims);
         for ((dim, size), slide) in dims[1..].iter_mut().zip(sizes).zip(&self.slides) {
             let size = size.or((slide.padding == Padding::Same).then_some(1));
-            let axis = dim.zip(size).map(|(dim, size)| slide.axis(dim, size)).transpose()?;
+            let axis = dim.zip(size).map(|(dim, size)| axis(slide, dim, size)).transpose()?;
             *dim = axis.map(|axis| axis.output);
         }
         dims[self.rank() - 1] = channels(dims[self.rank() - 1]);

@@ -13,6 +13,8 @@ mod sliding;
 mod tests;
 mod winograd;
 
+use std::sync::{Arc, Mutex, PoisonError};
+
 use crate::epilogue::Epilogue;
 use crate::gemm::{Matrix, PackedMatrix, Right};
 use crate::window::{Axis, Window};
@@ -55,6 +57,29 @@ enum Packed {
     Winograd(Tiling, Aligned),
     Depthwise(Aligned),
     Scalar(Aligned),
+}
+
+/// One filter, packed for each method that the shapes of its inputs have called for.
+#[derive(Default)]
+pub struct PackedFilters(Mutex<Vec<(Algorithm, usize, Arc<PackedFilter>)>>);
+
+impl PackedFilters {
+    /// The result of [`Convolution::pack`], whose arguments must be the same in every call.
+    pub fn get(
+        &self,
+        conv: &Convolution,
+        filter: &[f32],
+        scales: Option<&[f32]>,
+    ) -> Result<Arc<PackedFilter>, OutOfMemory> {
+        let key = (conv.algorithm(true), conv.groups);
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((.., packed)) = known.iter().find(|entry| (entry.0, entry.1) == key) {
+            return Ok(packed.clone());
+        }
+        let packed = Arc::new(conv.pack(filter, scales)?);
+        known.push((key.0, key.1, packed.clone()));
+        Ok(packed)
+    }
 }
 
 impl Convolution {

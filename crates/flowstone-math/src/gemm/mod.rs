@@ -17,7 +17,7 @@ mod walk;
 pub(crate) use blocking::{Left, Product, multiply_panels};
 pub use other_types::{Scalar, multiply_scalars};
 pub use pack::PackedMatrix;
-pub(crate) use pack::{Panels, packed_len};
+pub(crate) use pack::{Panels, pack_whole, packed_len};
 pub(crate) use walk::Walk;
 
 use crate::epilogue::Epilogue;
@@ -71,6 +71,13 @@ impl<'a, T> Matrix<'a, T> {
             row_stride: column_stride,
             column_stride: row_stride,
         }
+    }
+
+    /// Some of the rows. Panics if there are none, or if they lie outside the matrix.
+    #[inline]
+    pub fn rows(self, rows: std::ops::Range<usize>) -> Self {
+        assert!(rows.start < rows.end && rows.end <= self.rows);
+        Self { data: &self.data[rows.start * self.row_stride..], rows: rows.len(), ..self }
     }
 
     /// The number of rows and of columns.

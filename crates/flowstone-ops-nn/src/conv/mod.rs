@@ -3,9 +3,7 @@
 mod gradient;
 mod padded;
 
-use std::sync::{Arc, Mutex, PoisonError};
-
-use flowstone_math::conv::{Convolution, Method, PackedFilter, scalar};
+use flowstone_math::conv::{Convolution, PackedFilters, scalar};
 
 use crate::prelude::*;
 use crate::sliding::{Sliding, known_dims};
@@ -93,29 +91,6 @@ impl Geometry {
     }
 }
 
-/// A constant filter, packed for each method that its inputs' shapes have called for.
-#[derive(Default)]
-pub(crate) struct PackedFilters(Mutex<Vec<((Method, usize), Arc<PackedFilter>)>>);
-
-impl PackedFilters {
-    /// `filter` and `scales` must be the same in every call.
-    pub(crate) fn get(
-        &self,
-        conv: &Convolution,
-        filter: &[f32],
-        scales: Option<&[f32]>,
-    ) -> Result<Arc<PackedFilter>> {
-        let key = (conv.method(), conv.groups);
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, packed)) = known.iter().find(|(other, _)| *other == key) {
-            return Ok(packed.clone());
-        }
-        let packed = Arc::new(conv.pack(filter, scales).map_err(exhausted)?);
-        known.push((key, packed.clone()));
-        Ok(packed)
-    }
-}
-
 /// A convolution of any type.
 pub(crate) struct Forward {
     pub geometry: Geometry,
@@ -150,7 +125,7 @@ impl Forward {
         let (input, filter, plain) = (input.as_slice()?, filter.as_slice()?, Epilogue::default());
         let done = match &self.packed {
             Some(packed) => {
-                let packed = packed.get(&conv, filter, None)?;
+                let packed = packed.get(&conv, filter, None).map_err(exhausted)?;
                 conv.run_packed(input, &packed, &plain, out.as_mut_slice()?)
             }
             None => conv.run(input, filter, &plain, out.as_mut_slice()?),

@@ -4,11 +4,11 @@ mod average;
 mod fractional;
 mod max;
 
-use flowstone_math::window::{Axis, Window};
+use flowstone_math::window::{Axis, Padding, Window};
 
 use crate::layout::Layout;
 use crate::prelude::*;
-use crate::sliding::{Padding, Sliding, known_dims, steps};
+use crate::sliding::{Sliding, known_dims, steps};
 
 pub(crate) fn register(registry: &mut Registry) {
     average::register(registry);
