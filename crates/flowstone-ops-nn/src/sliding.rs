@@ -42,7 +42,7 @@ impl Sliding {
                     InvalidArgument,
                     "{name} must be 1 in the batch and depth dimensions, but are {values:?}"
                 );
-                let is_plain = matches!(op.op(), "Conv" | "Conv2D" | "_FusedConv2D");
+                let is_plain = op.op() == "Conv" || op.op().contains("Conv2D");
                 return Err(if is_plain {
                     problem.with_code(Code::Unimplemented)
                 } else {
