@@ -1,7 +1,9 @@
 //! Fused neural-network layers give what their nodes give one by one, whatever shapes are fed.
 
+use std::sync::Arc;
+
 use flowstone::{
-    Attrs, DType, Graph, OptLevel, Output, PartialShape, Session, SessionOptions, Tensor,
+    Attrs, DType, Graph, OptLevel, Output, PartialShape, Plan, Session, SessionOptions, Tensor,
 };
 use flowstone_runtime::testing::{assert_close, attrs};
 
@@ -85,7 +87,7 @@ impl Net {
         ];
         for (index, change) in changes.into_iter().enumerate() {
             for changed in 0..names.len() {
-                let run = |(session, plan): &(Session, _)| {
+                let run = |(session, plan): &(Session, Arc<Plan>)| {
                     let mut shapes: Vec<_> = self.feeds.iter().map(|feed| feed.1.clone()).collect();
                     change(&mut shapes[changed]);
                     let feeds = shapes.iter().zip(0..).map(|(shape, seed)| noise(shape, seed, 0.1));
