@@ -15,8 +15,8 @@ pub(crate) trait Number: Copy + Default + PartialEq + Send + Sync + 'static {
 
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
-    /// The quotient, unless it is that of integers and the divisor is zero.
-    fn over(self, other: Self) -> Option<Self>;
+    /// The quotient, by a divisor that isn't zero.
+    fn over(self, other: Self) -> Self;
     fn magnitude(self) -> f64;
     /// Whether `self < other`. Complex numbers have no order.
     fn is_below(self, other: Self) -> bool;
@@ -58,8 +58,8 @@ macro_rules! floats {
                 self * other
             }
 
-            fn over(self, other: Self) -> Option<Self> {
-                Some(self / other)
+            fn over(self, other: Self) -> Self {
+                self / other
             }
 
             fn magnitude(self) -> f64 {
@@ -94,8 +94,8 @@ impl Number for i128 {
         self.wrapping_mul(other)
     }
 
-    fn over(self, other: Self) -> Option<Self> {
-        self.checked_div(other)
+    fn over(self, other: Self) -> Self {
+        self / other
     }
 
     fn magnitude(self) -> f64 {
@@ -139,8 +139,8 @@ impl Number for Complex64 {
         self * other
     }
 
-    fn over(self, other: Self) -> Option<Self> {
-        Some(self / other)
+    fn over(self, other: Self) -> Self {
+        self / other
     }
 
     fn magnitude(self) -> f64 {

@@ -5,7 +5,9 @@ pub(crate) use flowstone_runtime::prelude::*;
 use flowstone_runtime::shape::ShapeRule;
 
 pub(crate) use crate::shapes::{self, Shapes};
-pub(crate) use crate::values::{Strings, concat, lossy, reserve, take, take_rows, vector};
+pub(crate) use crate::values::{
+    Strings, concat, extend_by_part, lossy, reserve, take, take_rows, vector,
+};
 
 /// A kernel, or why a node can't have one.
 pub(crate) type Built = Result<Box<dyn Kernel>>;

@@ -92,6 +92,13 @@ pub(crate) fn concat(dtype: DType, parts: &[&Tensor]) -> Result<Tensor> {
     Ok(output)
 }
 
+/// Appends tensors that come in groups, such as sparse ones, part by part.
+pub(crate) fn extend_by_part(outputs: &mut Vec<Tensor>, mut groups: Vec<Vec<Tensor>>) {
+    for part in 0..groups.first().map_or(0, Vec::len) {
+        outputs.extend(groups.iter_mut().map(|group| std::mem::take(&mut group[part])));
+    }
+}
+
 /// Strings written one after another into one buffer, which their tensor shares.
 #[derive(Default)]
 pub(crate) struct Strings {

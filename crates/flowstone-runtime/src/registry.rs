@@ -108,6 +108,12 @@ impl OpSpec {
         self
     }
 
+    /// The shape rule, for tests of it.
+    #[doc(hidden)]
+    pub fn shape_rule(&self) -> Option<ShapeRule> {
+        self.shape
+    }
+
     /// The device and type constraints of each kernel.
     pub fn kernels(&self) -> impl Iterator<Item = (Device, &[(&'static str, DTypes)])> {
         self.kernels.iter().map(|entry| (entry.device, &entry.constraints[..]))

@@ -74,8 +74,9 @@ fn reduce_join(input: &Tensor, axes: &[i64], keep_dims: bool, separator: &[u8]) 
     let (dims, texts) = (input.shape(), input.as_slice::<Bytes>()?);
     let mut reduced = Vec::new();
     for &axis in axes {
-        let axis = resolve_axis(axis, dims.rank())
-            .map_err(|error| error.context("Invalid reduction dimension"))?;
+        let axis = resolve_axis(axis, dims.rank()).map_err(|error| {
+            error.context("Invalid reduction dimension").with_code(Code::OutOfRange)
+        })?;
         ensure!(!reduced.contains(&axis), "Duplicate reduction dimension {axis}");
         reduced.push(axis);
     }

@@ -23,3 +23,9 @@ pub(crate) fn register(registry: &mut flowstone_runtime::Registry) {
     split::register(registry);
     unicode::register(registry);
 }
+
+#[cfg(test)]
+#[test]
+fn answers_as_tensorflow_does() {
+    crate::testing::check(include_str!("cases.txt"));
+}

@@ -13,10 +13,7 @@ pub(crate) fn register(registry: &mut Registry) {
         })
     });
     pure(registry, "StringSplitV2", shapes::sparse_matrix, |node| {
-        let limit = usize::try_from(node.attr::<i64>("maxsplit")?)
-            .ok()
-            .filter(|&limit| limit > 0)
-            .unwrap_or(usize::MAX);
+        let limit = usize::try_from(node.attr::<i64>("maxsplit")?).unwrap_or(usize::MAX);
         kernel(move |ctx| {
             split(ctx, &|text, separator, tokens| like_python(text, separator, limit, tokens))
         })

@@ -106,13 +106,11 @@ fn encode(ctx: &Context<'_>, errors: Errors, encoding: Encoding) -> Result<Tenso
     for row in splits.windows(2) {
         for &code in &codes[row[0] as usize..row[1] as usize] {
             let c = char::from_u32(code as u32);
-            let is_assignable =
-                c.is_some() && code & 0xfffe != 0xfffe && !(0xfdd0..0xfdf0).contains(&code);
             ensure!(
-                is_assignable || !errors.is_strict,
-                "Code point {code} is out of range for Unicode, or a noncharacter"
+                c.is_some() || !errors.is_strict,
+                "Code point {code} is out of range for Unicode"
             );
-            if let Some(c) = if is_assignable { c } else { errors.replacement.or(c) } {
+            if let Some(c) = c.or(errors.replacement) {
                 encoding.encode(c, &mut output)?;
             }
         }

@@ -1,0 +1,124 @@
+//! Linear algebra on batches of matrices. All of it computes in f64 or complex128.
+
+mod eigen;
+mod functions;
+mod matrix;
+mod orthogonal;
+mod problem;
+mod triangular;
+
+use self::matrix::{Field, Matrix};
+use self::problem::{Problem, Setting};
+use crate::broadcast;
+use crate::number::Number;
+use crate::prelude::*;
+
+pub(crate) fn register(registry: &mut Registry) {
+    let names = problem::OPS.iter().flat_map(|name| [name.to_string(), format!("Batch{name}")]);
+    for name in names.filter(|name| flowstone_runtime::graph::OpSchema::builtin(name).is_some()) {
+        pure(registry, &name, output_shapes, |node| {
+            let problem = Problem::of(node)?;
+            if node.input_dtype(0).is_complex()
+                || matches!(problem, Problem::Eigen { .. } | Problem::SquareRoot)
+            {
+                kernel(move |ctx| compute(ctx, problem, Problem::solve_complex))
+            } else {
+                kernel(move |ctx| compute::<f64>(ctx, problem, Problem::solve))
+            }
+        });
+    }
+}
+
+/// How many of the inputs are batches of matrices: all but the regularizer of least squares.
+fn matrix_inputs(problem: Problem, inputs: usize) -> usize {
+    inputs - usize::from(matches!(problem, Problem::LeastSquares { .. }))
+}
+
+fn output_shapes(node: &ShapeContext<'_>) -> Shapes {
+    let problem = Problem::of(node)?;
+    let [first, last] =
+        [0, matrix_inputs(problem, node.inputs.len()) - 1].map(|index| node.input(index));
+    let batch =
+        shape::broadcast_pair(&shapes::without_last(first, 2), &shapes::without_last(last, 2))?;
+    let size = |shape| [shapes::from_end(shape, 2), shapes::from_end(shape, 1)];
+    Ok(problem
+        .result_shapes(size(first), size(last))
+        .into_iter()
+        .map(|dims| shapes::joined(&batch, &PartialShape::new(dims)))
+        .collect())
+}
+
+/// The batch shape, and the size of each input's matrices.
+fn check_inputs(problem: Problem, inputs: &[&Tensor]) -> Result<(Shape, Vec<[usize; 2]>)> {
+    let (mut common, mut sizes) = (None::<Shape>, Vec::new());
+    for input in inputs {
+        let Some((batch, &size)) = input.shape().split_last_chunk() else {
+            bail!(InvalidArgument, "Input tensor must have rank >= 2, got shape {}", input.shape())
+        };
+        let broadcasts =
+            matches!(problem, Problem::TriangularSolve { .. } | Problem::BandedSolve { .. });
+        common = Some(match common {
+            Some(common) if broadcasts => broadcast::common_shape(&common, &batch.into())?,
+            Some(common) if common[..] != *batch => bail!(
+                InvalidArgument,
+                "All input tensors must have the same outer dimensions, got {common} and {batch:?}"
+            ),
+            _ => batch.into(),
+        });
+        sizes.push(size);
+    }
+    match problem.unmet_need(&sizes) {
+        Some(need) => bail!(InvalidArgument, "Input matrices must have {need}, got {sizes:?}"),
+        None => Ok((common.unwrap_or_default(), sizes)),
+    }
+}
+
+type Solver<T> = fn(Problem, &Setting<'_>, Vec<Matrix<T>>) -> Result<Vec<Matrix<T>>>;
+
+fn compute<T: Field>(ctx: &Context<'_>, problem: Problem, solve: Solver<T>) -> Result<Vec<Tensor>> {
+    let inputs: Vec<&Tensor> =
+        ctx.inputs().take(matrix_inputs(problem, ctx.num_inputs())).collect();
+    let (batch, sizes) = check_inputs(problem, &inputs)?;
+    let regularizer =
+        if inputs.len() < ctx.num_inputs() { ctx.scalar_input(inputs.len())? } else { 0.0 };
+    ensure!(regularizer >= 0.0, "l2_regularizer must be >= 0, got {regularizer}");
+    let shapes = problem.result_shapes(sizes[0].map(Some), sizes[sizes.len() - 1].map(Some));
+    let shapes: Vec<Shape> = shapes
+        .iter()
+        .map(|dims| batch.iter().chain(dims.iter().flatten()).copied().collect())
+        .collect();
+    let mut results =
+        shapes.iter().map(|shape| reserve::<T>(shape.elements()?)).collect::<Result<Vec<_>>>()?;
+    if shapes.iter().any(|shape| !shape.contains(&0)) {
+        let setting = Setting { step: ctx.step(), dtype: inputs[0].dtype(), regularizer };
+        let values = inputs.iter().map(|input| T::read(input)).collect::<Result<Vec<_>>>()?;
+        let matrices = |item: usize| {
+            let parts = inputs.iter().zip(&values).zip(&sizes).map(
+                |((input, values), &[rows, columns])| {
+                    let start = broadcast::source(item, &batch, &input.shape()[..input.rank() - 2])
+                        * rows
+                        * columns;
+                    Matrix { rows, columns, data: values[start..][..rows * columns].to_vec() }
+                },
+            );
+            parts.collect()
+        };
+        for item in 0..batch.elements()? {
+            let solved = solve(problem, &setting, matrices(item))?;
+            results.iter_mut().zip(solved).for_each(|(result, matrix)| result.extend(matrix.data));
+        }
+    }
+    let output = |index: usize| match (ctx.output_dtype(index), results.get(index)) {
+        (dtype, None) => Tensor::zeros(dtype, []),
+        (dtype, Some(rows)) if dtype.is_integer() => i128::write(
+            &rows.iter().map(|row| row.real() as i128).collect::<Vec<_>>(),
+            dtype,
+            &shapes[index],
+        ),
+        (dtype, Some(values)) => T::write(values, dtype, &shapes[index]),
+    };
+    (0..ctx.num_outputs()).map(output).collect()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,292 @@
+//! The three ops that parse `Example` messages, and the context of a `SequenceExample`.
+
+use super::column::{Column, padded, splits};
+use super::wire;
+use crate::prelude::*;
+use crate::sparse::from_row_lengths;
+
+pub(crate) fn register(registry: &mut Registry) {
+    for name in ["ParseExample", "ParseExampleV2", "ParseSingleExample"] {
+        pure(registry, name, output_shapes, |node| {
+            let features = Features::new(node, "")?;
+            kernel(move |ctx| features.parse(ctx, &Batch::new(ctx, "names")?))
+        });
+    }
+}
+
+fn output_shapes(node: &ShapeContext<'_>) -> Shapes {
+    Features::new(node, "")?.output_shapes(node)
+}
+
+/// The messages to parse.
+pub(crate) struct Batch<'a> {
+    pub(crate) messages: &'a [Bytes],
+    /// The input's shape: a scalar for a single message, which gives outputs without a batch axis.
+    pub(crate) shape: &'a Shape,
+    names: &'a [Bytes],
+}
+
+impl<'a> Batch<'a> {
+    /// `names` is the input, if the op has it, that names the messages in errors.
+    pub(crate) fn new(ctx: &'a Context<'_>, names: &str) -> Result<Batch<'a>> {
+        let (op, serialized) = (ctx.operation().op(), ctx.input(0));
+        let is_right = if op.ends_with("V2") {
+            serialized.rank() <= 1
+        } else {
+            serialized.rank() == usize::from(!op.contains("Single"))
+        };
+        ensure!(is_right, "{op} cannot take serialized examples of shape {}", serialized.shape());
+        let names = if op == "ParseSingleExample" {
+            &[]
+        } else {
+            ctx.named_input(names)?.as_slice::<Bytes>()?
+        };
+        ensure!(
+            names.is_empty() || names.len() == serialized.len(),
+            "Expected as many names as examples, {}, got {}",
+            serialized.len(),
+            names.len()
+        );
+        Ok(Batch { messages: serialized.as_slice()?, shape: serialized.shape(), names })
+    }
+
+    /// Says which feature of which message an error is about.
+    pub(crate) fn blame(&self, error: Error, key: &[u8], index: usize) -> Error {
+        let name = self.names.get(index).map_or("<unknown>".into(), |name| lossy(name));
+        error.context(format_args!("Name: {name}, Key: {}, Index: {index}", lossy(key)))
+    }
+
+    /// Drops the batch axis from a sparse tensor if there is a single message.
+    pub(crate) fn unbatch(&self, mut sparse: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        if self.shape.is_empty() {
+            let (count, rank) = (sparse[1].len(), sparse[2].len());
+            let kept: Vec<usize> = (0..count * rank).filter(|at| at % rank != 0).collect();
+            sparse[0] = take(&sparse[0], &kept)?.reshape([count, rank - 1])?;
+            sparse[2] = sparse[2].rows(1..rank)?;
+        }
+        Ok(sparse)
+    }
+
+    /// A feature's values in all messages, and their number in each that has it.
+    fn column(
+        &self,
+        key: &[u8],
+        dtype: DType,
+        found: &[Option<&[u8]>],
+    ) -> Result<(Tensor, Vec<Option<usize>>)> {
+        let mut column = Column::new(dtype);
+        let counts =
+            self.messages.iter().zip(found).enumerate().map(|(index, (message, feature))| {
+                column
+                    .read(message, feature.unwrap_or_default())
+                    .map_err(|error| self.blame(error, key, index))
+            });
+        let counts = counts.collect::<Result<_>>()?;
+        Ok((column.into_vector()?, counts))
+    }
+}
+
+/// A list of strings, which the forms of these ops hold in an attribute, in scalar inputs or in
+/// one vector input, or lack.
+pub(crate) enum Keys {
+    Fixed(Vec<Bytes>),
+    Inputs(std::ops::Range<usize>),
+}
+
+impl Keys {
+    pub(crate) fn new(node: &Operation, name: &str) -> Result<Keys> {
+        match node.input_range(name) {
+            Ok(range) => Ok(Keys::Inputs(range)),
+            Err(_) => Ok(Keys::Fixed(node.attrs().optional(name)?.unwrap_or_default())),
+        }
+    }
+
+    pub(crate) fn read<'a>(&'a self, ctx: &'a Context<'_>) -> Result<Vec<&'a Bytes>> {
+        match self {
+            Keys::Fixed(keys) => Ok(keys.iter().collect()),
+            Keys::Inputs(range) => range.clone().try_fold(Vec::new(), |mut keys, index| {
+                keys.extend(ctx.input(index).as_slice::<Bytes>()?);
+                Ok(keys)
+            }),
+        }
+    }
+}
+
+/// The features that an op wants from one map of its messages, and the types it wants them in.
+pub(crate) struct Request {
+    keys: [Keys; 3],
+    pub(crate) sparse: Vec<DType>,
+    pub(crate) dense: Vec<(DType, PartialShape)>,
+    /// The types of values and of splits.
+    pub(crate) ragged: Vec<(DType, DType)>,
+}
+
+/// A feature's key, and its value in each message that has it.
+pub(crate) type Found<'a> = (&'a Bytes, Vec<Option<&'a [u8]>>);
+
+impl Request {
+    /// `prefix` starts the names of the attributes, inputs and outputs that concern the map.
+    pub(crate) fn new(node: &Operation, prefix: &str) -> Result<Request> {
+        let types = |name: &str| -> Vec<DType> {
+            node.output_range(&format!("{prefix}{name}")).map_or(vec![], |range| {
+                node.output_types()[range].iter().map(|edge| edge.dtype).collect()
+            })
+        };
+        let keys = |kind: &str| Keys::new(node, &format!("{prefix}{kind}_keys"));
+        let (sparse, dense, ragged) =
+            (types("sparse_values"), types("dense_values"), types("ragged_values"));
+        let shapes: Vec<PartialShape> = node.attr(&format!("{prefix}dense_shapes"))?;
+        let splits = [types("ragged_row_splits"), types("ragged_outer_splits")].concat();
+        ensure!(
+            (sparse.len(), dense.len(), ragged.len())
+                == (types("sparse_indices").len(), shapes.len(), splits.len()),
+            "the attributes disagree on the numbers of {prefix}sparse, dense and ragged features"
+        );
+        Ok(Request {
+            keys: [keys("sparse")?, keys("dense")?, keys("ragged")?],
+            sparse,
+            dense: dense.into_iter().zip(shapes).collect(),
+            ragged: ragged.into_iter().zip(splits).collect(),
+        })
+    }
+
+    /// Finds the sparse, dense and ragged features in the map that is field `number` of each message.
+    pub(crate) fn find<'a>(
+        &'a self,
+        ctx: &'a Context<'_>,
+        batch: &Batch<'a>,
+        number: u64,
+    ) -> Result<[Vec<Found<'a>>; 3]> {
+        let (counts, mut all) =
+            ([self.sparse.len(), self.dense.len(), self.ragged.len()], Vec::new());
+        for ((keys, count), kind) in self.keys.iter().zip(counts).zip(["sparse", "dense", "ragged"])
+        {
+            let keys = keys.read(ctx)?;
+            ensure!(keys.len() == count, "Expected {count} {kind} keys, got {}", keys.len());
+            all.extend(keys);
+        }
+        let found = wire::find(batch.messages, number, &all)?;
+        let mut found = all.into_iter().zip(found);
+        Ok(counts.map(|count| found.by_ref().take(count).collect()))
+    }
+}
+
+/// The shape of an op's batch of messages, as its outputs start with it.
+pub(crate) fn batch_shape(node: &ShapeContext<'_>) -> PartialShape {
+    match node.op() {
+        op if op.ends_with("V2") => node.input(0).clone(),
+        op if op.contains("Single") => [].into(),
+        _ => PartialShape::new([node.input(0).dim(0)]),
+    }
+}
+
+/// What an op wants from a `Features` message.
+pub(crate) struct Features {
+    request: Request,
+    defaults: std::ops::Range<usize>,
+}
+
+impl Features {
+    pub(crate) fn new(node: &Operation, prefix: &str) -> Result<Features> {
+        let request = Request::new(node, prefix)?;
+        for (index, (_, shape)) in request.dense.iter().enumerate() {
+            let is_known =
+                shape.dims().is_some_and(|dims| dims.iter().skip(1).all(Option::is_some));
+            ensure!(
+                is_known,
+                "{prefix}dense_shapes[{index}] has unknown rank or unknown inner dimensions: {shape}"
+            );
+        }
+        Ok(Features { request, defaults: node.input_range(&format!("{prefix}dense_defaults"))? })
+    }
+
+    pub(crate) fn output_shapes(&self, node: &ShapeContext<'_>) -> Shapes {
+        let (batch, Request { sparse, dense, ragged, .. }) = (batch_shape(node), &self.request);
+        let mut outputs = shapes::sparse_lists(sparse.len(), batch.rank().map(|rank| rank + 1));
+        outputs.extend(dense.iter().map(|(_, shape)| shapes::joined(&batch, shape)));
+        outputs.extend(vec![shapes::of_rank(1); 2 * ragged.len()]);
+        Ok(outputs)
+    }
+
+    pub(crate) fn parse(&self, ctx: &Context<'_>, batch: &Batch<'_>) -> Result<Vec<Tensor>> {
+        let [sparse, dense, ragged] = self.request.find(ctx, batch, 1)?;
+        let rows = |(key, found): &Found<'_>, dtype| {
+            let (values, counts) = batch.column(key, dtype, found)?;
+            Ok::<_, Error>((
+                values,
+                counts.iter().map(|count| count.unwrap_or(0)).collect::<Vec<_>>(),
+            ))
+        };
+        let mut outputs = Vec::with_capacity(ctx.num_outputs());
+        let sparse = sparse.iter().zip(&self.request.sparse).map(|(found, &dtype)| {
+            let (values, lengths) = rows(found, dtype)?;
+            batch.unbatch(from_row_lengths(&lengths, values)?)
+        });
+        extend_by_part(&mut outputs, sparse.collect::<Result<_>>()?);
+        for ((found, (_, shape)), default) in
+            dense.iter().zip(&self.request.dense).zip(self.defaults.clone())
+        {
+            outputs.push(dense_feature(batch, found, shape, ctx.input(default))?);
+        }
+        let ragged =
+            ragged.iter().zip(&self.request.ragged).map(|(found, &(dtype, split_type))| {
+                let (values, lengths) = rows(found, dtype)?;
+                // A single message's values are not ragged, and TensorFlow leaves their splits empty.
+                let splits = if batch.shape.is_empty() {
+                    Tensor::zeros(split_type, [0])
+                } else {
+                    splits(split_type, &lengths)
+                };
+                Ok(vec![values, splits?])
+            });
+        extend_by_part(&mut outputs, ragged.collect::<Result<_>>()?);
+        Ok(outputs)
+    }
+}
+
+/// A feature of a fixed shape, or, if its first size is unknown, one padded to its longest.
+fn dense_feature(
+    batch: &Batch<'_>,
+    (key, found): &Found<'_>,
+    shape: &PartialShape,
+    default: &Tensor,
+) -> Result<Tensor> {
+    let known: Shape = shape.dims().unwrap_or_default().iter().flatten().copied().collect();
+    let (is_fixed, stride) = (Some(known.rank()) == shape.rank(), known.elements()?);
+    ensure!(
+        if is_fixed { default.is_empty() || *default.shape() == known } else { default.len() == 1 },
+        "the default of feature '{}', of shape {}, is not compatible with its shape {shape}",
+        lossy(key),
+        default.shape()
+    );
+    let (values, counts) = batch.column(key, default.dtype(), found)?;
+    for (index, &count) in counts.iter().enumerate() {
+        let error = match count {
+            None if default.is_empty() => error!(
+                InvalidArgument,
+                "Feature: {} (data type: {}) is required but could not be found.",
+                lossy(key),
+                default.dtype()
+            ),
+            Some(count) if is_fixed && count != stride => error!(
+                InvalidArgument,
+                "Number of values != expected. Values size: {count} but output shape: {shape}"
+            ),
+            Some(count) if !count.is_multiple_of(stride) => error!(
+                InvalidArgument,
+                "Number of values is not a multiple of stride length. Saw {count} values but output shape is: {shape}"
+            ),
+            _ => continue,
+        };
+        return Err(batch.blame(error, key, index));
+    }
+    let lengths: Vec<usize> = counts.iter().map(|count| count.unwrap_or(0)).collect();
+    let longest =
+        (!is_fixed).then(|| lengths.iter().max().map_or(0, |longest| longest / stride.max(1)));
+    padded(
+        values,
+        &lengths,
+        default,
+        batch.shape.iter().chain(&longest).chain(&known[..]).copied().collect(),
+    )
+}
