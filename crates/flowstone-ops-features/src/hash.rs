@@ -169,3 +169,19 @@ pub(crate) fn strong(key: [i64; 2], bytes: &[u8]) -> u64 {
     hasher.write(bytes);
     hasher.finish()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The expected sums are those of TensorFlow's `StringToHashBucket` ops.
+    #[test]
+    fn every_length_up_to_600_hashes_as_in_tensorflow() {
+        let bytes: Vec<u8> = (0..600).map(|at| (at * 131 + 7) as u8).collect();
+        let hashes: [fn(&[u8]) -> u64; 3] = [fingerprint, murmur, |bytes| strong([1, 2], bytes)];
+        let totals = hashes.map(|hash| {
+            (0..600).map(|len| hash(&bytes[..len]) % i64::MAX as u64).fold(0, u64::wrapping_add)
+        });
+        assert_eq!(totals, [7784983932164663915, 4079770285681437098, 13976439907219699605]);
+    }
+}

@@ -55,7 +55,7 @@ fn at_any_of<'t>(text: &'t [u8], delimiters: &[u8], skip_empty: bool, tokens: &m
 }
 
 fn like_python<'t>(mut text: &'t [u8], separator: &[u8], limit: usize, tokens: &mut Vec<&'t [u8]>) {
-    if separator.is_empty() {
+    if separator.is_empty() && limit > 0 {
         text = trim_start(text);
     }
     for _ in 0..limit {
