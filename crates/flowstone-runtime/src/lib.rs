@@ -12,6 +12,7 @@ mod exec;
 mod files;
 pub mod flow;
 mod function;
+pub mod gradient;
 mod infer;
 mod kernel;
 pub mod lowering;

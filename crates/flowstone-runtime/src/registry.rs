@@ -8,6 +8,7 @@ use flowstone_tensor::{DTypes, Result, error};
 use rustc_hash::FxHashMap;
 
 use crate::flow::{self, Pass};
+use crate::gradient::{Backward, Rule, Term};
 use crate::lowering::Lowering;
 use crate::shape::ShapeRule;
 use crate::{Build, Context, Kernel};
@@ -52,6 +53,7 @@ struct KernelEntry {
 pub struct OpSpec {
     pub(crate) effects: Effects,
     pub(crate) shape: Option<ShapeRule>,
+    pub(crate) gradient: Option<Rule>,
     lowering: Option<(Lowering, DTypes)>,
     kernels: Vec<KernelEntry>,
     /// Whether the executor runs it itself, with no kernel.
@@ -68,6 +70,15 @@ impl OpSpec {
     /// Sets the rule that gives output shapes before a run.
     pub fn shape(&mut self, rule: ShapeRule) -> &mut Self {
         self.shape = Some(rule);
+        self
+    }
+
+    /// Sets the rule that builds the gradient of the input at a position; see [`Backward`].
+    pub fn gradient(
+        &mut self,
+        rule: impl for<'a> Fn(&'a Backward, usize) -> Result<Term<'a>> + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.gradient = Some(Arc::new(rule));
         self
     }
 

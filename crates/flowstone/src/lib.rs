@@ -2,10 +2,12 @@
 
 #![forbid(unsafe_code)]
 
+mod gradients;
 mod model;
 mod session;
 
 pub use flowstone_graph::{AttrValue, Attrs, Graph, Node, NodeBuilder, NodeId, Output};
+pub use flowstone_runtime::gradient::{Backward, Term};
 pub use flowstone_runtime::{
     Build, Cancellation, Context, Device, Effects, FileAccess, Kernel, Metrics, OpSpec, OpTime,
     OptLevel, Plan, QueueMetrics, Registry, RunOptions, SessionOptions, Trace,
@@ -14,5 +16,6 @@ pub use flowstone_tensor::{
     Bytes, Code, Complex32, Complex64, DType, DTypes, Element, Error, PartialShape, Result, Shape,
     Tensor, bf16, f16,
 };
+pub use gradients::{Gradients, gradients};
 pub use model::{Model, ModelFiles, ModelOptions, Signature, TensorSpec};
 pub use session::{Session, registry};

@@ -34,3 +34,9 @@ pub fn normal_block(block: [u32; 4]) -> [f32; 4] {
         (normal_pair_f32(block[0], block[1]), normal_pair_f32(block[2], block[3]));
     [a, b, c, d]
 }
+
+/// Two numbers in `[0, 1)`.
+#[inline(always)]
+pub fn unit_pair_f64(block: [u32; 4]) -> [f64; 2] {
+    [unit_f64(block[0], block[1]), unit_f64(block[2], block[3])]
+}

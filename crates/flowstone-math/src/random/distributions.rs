@@ -2,36 +2,31 @@
 
 use num_traits::Float;
 
-use super::{Philox, normal_pair_f64, unit_f32, unit_f64};
+use super::{Philox, normal_pair_f64, unit_pair_f64};
 
 /// Numbers that are made a block at a time and handed out from the block's end.
-struct Reserve<const N: usize> {
-    convert: fn([u32; 4]) -> [f64; N],
-    values: [f64; N],
-    left: usize,
+struct Reserve {
+    convert: fn([u32; 4]) -> [f64; 2],
+    spare: Option<f64>,
 }
 
-impl<const N: usize> Reserve<N> {
-    fn new(convert: fn([u32; 4]) -> [f64; N]) -> Self {
-        Self { convert, values: [0.0; N], left: 0 }
+impl Reserve {
+    fn of(convert: fn([u32; 4]) -> [f64; 2]) -> Self {
+        Self { convert, spare: None }
     }
 
     fn next(&mut self, stream: &mut Philox) -> f64 {
-        if self.left == 0 {
-            (self.values, self.left) = ((self.convert)(stream.next_block()), N);
-        }
-        self.left -= 1;
-        self.values[self.left]
+        self.spare.take().unwrap_or_else(|| {
+            let [first, last] = (self.convert)(stream.next_block());
+            self.spare = Some(first);
+            last
+        })
     }
-}
-
-fn doubles() -> Reserve<2> {
-    Reserve::new(|block| [unit_f64(block[0], block[1]), unit_f64(block[2], block[3])])
 }
 
 /// A gamma variate of unit scale, by the method of Marsaglia and Tsang. NaN unless `alpha > 0`.
 pub fn gamma(mut stream: Philox, alpha: f64) -> f64 {
-    let (mut uniform, mut normal) = (doubles(), Reserve::new(normal_pair_f64));
+    let (mut uniform, mut normal) = (Reserve::of(unit_pair_f64), Reserve::of(normal_pair_f64));
     if (alpha - 1.0).abs() < f64::EPSILON {
         return -(1.0 - uniform.next(&mut stream)).ln();
     }
@@ -57,11 +52,9 @@ pub fn gamma(mut stream: Philox, alpha: f64) -> f64 {
 }
 
 /// A Poisson variate: by Knuth's products for small rates, and else by Hörmann's PTRS.
-/// `single` takes one word of the stream for each uniform number, instead of two.
-pub fn poisson(mut stream: Philox, rate: f64, single: bool) -> f64 {
-    let (mut narrow, mut wide) =
-        (Reserve::new(|block| block.map(|w| unit_f32(w).into())), doubles());
-    let mut uniform = || if single { narrow.next(&mut stream) } else { wide.next(&mut stream) };
+pub fn poisson(mut stream: Philox, rate: f64) -> f64 {
+    let mut reserve = Reserve::of(unit_pair_f64);
+    let mut uniform = || reserve.next(&mut stream);
     if rate < 10.0 {
         let (limit, mut product, mut count) = ((-rate).exp(), uniform(), 0.0);
         while product > limit {
@@ -107,7 +100,7 @@ pub fn binomial(stream: Philox, index: u64, count: f64, probability: f64) -> f64
         return mean;
     }
     let mut stream = stream.skipped(index * if mean < 10.0 { 42 } else { 256 });
-    let mut reserve = doubles();
+    let mut reserve = Reserve::of(unit_pair_f64);
     let mut uniform = || reserve.next(&mut stream);
     if mean < 10.0 {
         let mut trials = 0.0;
@@ -210,8 +203,8 @@ mod tests {
             ("gamma 0.5", |s| gamma(s, 0.5), 0.5, 0.5),
             ("gamma 1", |s| gamma(s, 1.0), 1.0, 1.0),
             ("gamma 7", |s| gamma(s, 7.0), 7.0, 7.0),
-            ("poisson 3", |s| poisson(s, 3.0, true), 3.0, 3.0),
-            ("poisson 40", |s| poisson(s, 40.0, false), 40.0, 40.0),
+            ("poisson 3", |s| poisson(s, 3.0), 3.0, 3.0),
+            ("poisson 40", |s| poisson(s, 40.0), 40.0, 40.0),
             ("binomial 10", |s| binomial(s, 0, 10.0, 0.8), 8.0, 1.6),
             ("binomial 200", |s| binomial(s, 0, 200.0, 0.3), 60.0, 42.0),
         ];

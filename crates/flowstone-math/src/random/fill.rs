@@ -2,7 +2,9 @@
 
 use half::{bf16, f16};
 
-use super::{Philox, Sampler, normal_block, normal_pair_f32, normal_pair_f64, unit_f32, unit_f64};
+use super::{
+    Philox, Sampler, normal_block, normal_pair_f32, normal_pair_f64, unit_f32, unit_pair_f64,
+};
 use crate::pool;
 
 /// Blocks that a stateful op reserves for each element, so that rejection sampling has room.
@@ -107,9 +109,7 @@ through_f32!(bf16, |bits| bf16::from_f32((bits & 0x7f) as f32 / 128.0), bf16::fr
 
 impl Random for f64 {
     fn uniform(stream: Philox, out: &mut [Self]) {
-        from_blocks(stream, out, 8, |block| {
-            [unit_f64(block[0], block[1]), unit_f64(block[2], block[3])]
-        });
+        from_blocks(stream, out, 8, unit_pair_f64);
     }
     fn normal(stream: Philox, out: &mut [Self]) {
         from_blocks(stream, out, 100, normal_pair_f64);

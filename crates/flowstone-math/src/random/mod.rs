@@ -9,6 +9,8 @@ pub mod fill;
 mod philox;
 mod sampler;
 
-pub use convert::{normal_block, normal_pair_f32, normal_pair_f64, unit_f32, unit_f64};
+pub use convert::{
+    normal_block, normal_pair_f32, normal_pair_f64, unit_f32, unit_f64, unit_pair_f64,
+};
 pub use philox::{Philox, entropy};
 pub use sampler::Sampler;

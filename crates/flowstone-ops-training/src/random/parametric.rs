@@ -87,10 +87,7 @@ pub(super) fn gamma(ctx: &Context<'_>, source: &Source) -> Result<Tensor> {
 pub(super) fn poisson(ctx: &Context<'_>, source: &Source) -> Result<Tensor> {
     let batch = Batch::new(ctx, source)?;
     let stream = source.reserve_for(ctx, batch.output.len())?;
-    let single = matches!(ctx.input(ctx.num_inputs() - 1).dtype(), DType::F16 | DType::F32);
-    batch.fill(ctx.output_dtype(0), &|at, [rate]| {
-        distributions::poisson(place(stream, at), rate, single)
-    })
+    batch.fill(ctx.output_dtype(0), &|at, [rate]| distributions::poisson(place(stream, at), rate))
 }
 
 pub(super) fn binomial(ctx: &Context<'_>, source: &Source) -> Result<Tensor> {
@@ -109,9 +106,8 @@ pub(super) fn truncated_normal(ctx: &Context<'_>, source: &Source) -> Result<Ten
                 "Invalid parameters: mean, deviation and bounds are {parameters:?}"
             );
         };
-        let doubles = |b: [u32; 4]| [random::unit_f64(b[0], b[1]), random::unit_f64(b[2], b[3])];
         let filled = match dtype {
-            DType::F64 => normal.fill(stream, doubles, random::normal_pair_f64, out),
+            DType::F64 => normal.fill(stream, random::unit_pair_f64, random::normal_pair_f64, out),
             _ => normal.fill(stream, |b| b.map(random::unit_f32), random::normal_block, out),
         };
         filled.ok_or_else(|| error!(Internal, "no sample was accepted for {parameters:?}"))
