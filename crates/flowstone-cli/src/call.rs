@@ -141,7 +141,11 @@ impl Call {
         let feeds =
             self.feeds.iter().map(|feed| feed.0).chain(self.missing.iter().map(|input| input.0));
         let fetches: Vec<_> = self.fetches.iter().map(|fetch| fetch.1).collect();
-        model.session().prepare(&Vec::from_iter(feeds), &fetches, &self.targets)
+        let plan = model.session().prepare(&Vec::from_iter(feeds), &fetches, &self.targets);
+        plan.map_err(|error| match error.message().contains("registered") {
+            true => error.note("`flowstone inspect` lists every unsupported op at once."),
+            false => error,
+        })
     }
 
     pub(crate) fn values(&self) -> Vec<Tensor> {

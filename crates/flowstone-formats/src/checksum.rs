@@ -5,9 +5,13 @@
 pub(crate) struct Checksum(u32);
 
 impl Checksum {
-    /// The stored checksum of `bytes`.
-    pub(crate) fn of(bytes: &[u8]) -> u32 {
-        Checksum::default().add(bytes).stored()
+    pub(crate) fn of(bytes: &[u8]) -> Checksum {
+        *Checksum::default().add(bytes)
+    }
+
+    /// A fuzzer cannot guess checksums, and would never reach the code behind them.
+    pub(crate) fn matches(&self, stored: &[u8]) -> bool {
+        cfg!(fuzzing) || self.stored().to_le_bytes() == stored
     }
 
     pub(crate) fn add(&mut self, bytes: &[u8]) -> &mut Checksum {

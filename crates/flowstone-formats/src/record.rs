@@ -72,7 +72,7 @@ pub fn write_record(out: &mut (impl Write + ?Sized), record: &[u8]) -> io::Resul
     let length = (record.len() as u64).to_le_bytes();
     for part in [&length, record] {
         out.write_all(part)?;
-        out.write_all(&Checksum::of(part).to_le_bytes())?;
+        out.write_all(&Checksum::of(part).stored().to_le_bytes())?;
     }
     Ok(())
 }
@@ -132,7 +132,7 @@ fn verified(mut bytes: Vec<u8>, expected: usize, at: u64, hint: &str) -> Result<
         bail!(DataLoss, "truncated record at {at}");
     }
     let (data, stored) = bytes.split_at(expected - 4);
-    if Checksum::of(data).to_le_bytes() != stored {
+    if !Checksum::of(data).matches(stored) {
         bail!(DataLoss, "corrupted record at {at}{hint}");
     }
     bytes.truncate(expected - 4);

@@ -8,8 +8,8 @@ use flowstone_runtime::infer_shapes;
 use serde::Serialize;
 use serde_json::json;
 
+use super::needed::callees;
 use super::report::Report;
-use super::unsupported::callees;
 
 const MAX_ATTRIBUTE_LETTERS: usize = 160;
 

@@ -1,6 +1,7 @@
 //! `flowstone inspect`.
 
 mod html;
+mod needed;
 mod report;
 mod text;
 mod unsupported;
@@ -56,9 +57,12 @@ pub(crate) fn run(args: Args) -> Result<()> {
 
 /// What there is to say of a checkpoint that has no graph.
 fn weights_only(path: &Path) -> Option<Report> {
-    let named =
-        if path.is_dir() { checkpoint::latest(path).ok()? } else { checkpoint::prefix_of(path) };
-    let prefix = named.unwrap_or_else(|| path.to_owned());
+    let in_folder = || {
+        let mut files = std::fs::read_dir(path).ok()?.flatten();
+        let only = || files.find_map(|file| checkpoint::prefix_of(&file.path()));
+        checkpoint::latest(path).ok()?.or_else(only)
+    };
+    let prefix = in_folder().or_else(|| checkpoint::prefix_of(path)).unwrap_or_else(|| path.into());
     let checkpoint = Checkpoint::open(&prefix, &allow_all).ok()?;
     let variables = checkpoint.tensors().iter();
     let variables = variables.map(|(name, it)| Value::new(name, it.dtype, &(&it.shape).into()));

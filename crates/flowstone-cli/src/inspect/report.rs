@@ -6,6 +6,7 @@ use flowstone::{DType, Graph, Model, Node, PartialShape, Result, Signature, Tens
 use flowstone_formats::proto::QueueRunnerDef;
 use serde::Serialize;
 
+use super::needed::Needed;
 use super::unsupported::{self, Unsupported};
 use crate::inputs::feature_types;
 
@@ -114,7 +115,9 @@ impl Report {
         };
         let runners = meta.messages::<QueueRunnerDef>("queue_runners")?;
         let signatures = model.signatures().iter().map(|(name, it)| (name.clone(), Ends::of(it)));
-        let mut report = Report {
+        let signatures: BTreeMap<_, _> = signatures.collect();
+        let needed = Needed::by(&graph, &Vec::from_iter(signatures.values().chain([&default])));
+        Ok(Report {
             kind: model.files().kind(),
             file: model.files().file().display().to_string(),
             checkpoint: model.checkpoint().map(|prefix| prefix.display().to_string()),
@@ -123,12 +126,12 @@ impl Report {
                 .filter(|text| !text.is_empty()),
             nodes: graph.len() + in_functions().count(),
             functions: graph.library().functions().len(),
-            signatures: signatures.collect(),
+            signatures,
             default,
             features: feature_types(&graph).into_iter().map(|(key, it)| (key, it.name())).collect(),
             variables: graph.nodes().filter_map(variable).collect(),
             queues: queues(&graph, &runners),
-            loops: loops(&graph),
+            loops: loops(&graph, &needed),
             train_ops: train_ops(&graph, meta.nodes("train_op")),
             saver: meta.saver.clone().map(|saver| Saver {
                 filename_tensor: saver.filename_tensor_name,
@@ -136,10 +139,9 @@ impl Report {
                 save_tensor: saver.save_tensor_name,
             }),
             ops,
-            ..Report::default()
-        };
-        report.unsupported = unsupported::find(&graph, model.session().registry(), &report);
-        Ok(report)
+            unsupported: unsupported::find(&graph, model.session().registry(), &needed),
+            plan: None,
+        })
     }
 }
 
@@ -182,12 +184,15 @@ fn queues(graph: &Graph, runners: &[QueueRunnerDef]) -> Vec<Queue> {
     queues.into_values().collect()
 }
 
-/// The node that stands for each loop; in a function, as `FUNCTION/NODE`.
-fn loops(graph: &Graph) -> Vec<String> {
+/// The node that stands for each loop; in a function, as `FUNCTION/NODE`. Keras saves many
+/// copies of a function that nothing calls, which are left out.
+fn loops(graph: &Graph, needed: &Needed<'_>) -> Vec<String> {
     let is_loop = |op: &str| ["LoopCond", "While", "StatelessWhile", "For"].contains(&op);
     let own =
         graph.nodes().filter(|(_, node)| is_loop(node.op())).map(|(_, node)| node.name.to_string());
-    let in_functions = graph.library().functions().flat_map(|function| {
+    let called =
+        graph.library().functions().filter(|it| needed.functions.contains(&*it.signature.name));
+    let in_functions = called.flat_map(|function| {
         let loops = function.nodes.iter().filter(|node| is_loop(&node.op));
         loops.map(|node| format!("{}/{}", function.signature.name, node.name))
     });

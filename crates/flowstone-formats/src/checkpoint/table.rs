@@ -93,7 +93,7 @@ impl Table {
         file.seek(SeekFrom::Start(place.start)).map_err(failure(&self.path))?;
         file.read_exact(&mut block).map_err(failure(&self.path))?;
         let stored = block.split_off(block.len() - 4);
-        if Checksum::of(&block).to_le_bytes()[..] != stored {
+        if !Checksum::of(&block).matches(&stored) {
             return Err(self.damage("a block's checksum does not match"));
         }
         let contents = match block.pop() {
@@ -169,7 +169,7 @@ impl Block {
         put_varint(&mut place, self.bytes.len() as u64);
         self.bytes.push(UNCOMPRESSED);
         out.extend(&self.bytes);
-        out.extend(Checksum::of(&self.bytes).to_le_bytes());
+        out.extend(Checksum::of(&self.bytes).stored().to_le_bytes());
         place
     }
 }

@@ -55,7 +55,7 @@ pub(super) fn read(
             _ => bail!(Unimplemented, "a {dtype} tensor cannot be restored"),
         }
     };
-    if checksum.stored() != entry.crc32c {
+    if !checksum.matches(&entry.crc32c.to_le_bytes()) {
         bail!(DataLoss, "its checksum does not match, so the file is corrupt; copy it again");
     }
     Ok(tensor)

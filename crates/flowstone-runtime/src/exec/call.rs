@@ -36,7 +36,10 @@ impl Step {
     fn deeper<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let depth = self.depth.get();
         if depth >= MAX_DEPTH {
-            bail!(ResourceExhausted, "function calls nest more than {MAX_DEPTH} deep");
+            bail!(
+                ResourceExhausted,
+                "function calls nest more than {MAX_DEPTH} deep; is the recursion endless?"
+            );
         }
         self.depth.set(depth + 1);
         let result = with_stack(work);

@@ -3,18 +3,11 @@
 use flowstone_graph::{Graph, Node, NodeId, Output};
 use flowstone_tensor::DType;
 
-/// Scopes of nodes that set up, save or train a model, before any `_1`.
-const SERVICE_SCOPES: [&str; 7] = [
-    "save",
-    "gradients",
-    "Initializer",
-    "assert",
-    "Assert",
-    "report_uninitialized_variables",
-    "report_uninitialized_resources",
-];
+/// How the scopes of nodes that set up, check, save or train a model start.
+const SERVICE_SCOPES: [&str; 6] =
+    ["gradients", "Initializer", "assert", "Assert", "report_uninitialized_", "zero_fraction"];
 /// Parts of the names of ops that run for an effect, or as a loop's machinery.
-const SERVICE_OPS: [&str; 14] = [
+const SERVICE_OPS: [&str; 15] = [
     "Assign",
     "Apply",
     "ScatterAdd",
@@ -29,6 +22,7 @@ const SERVICE_OPS: [&str; 14] = [
     "Initialize",
     "NoOp",
     "MakeIterator",
+    "StringHandle",
 ];
 /// Ops whose unused results are leftovers, not answers.
 const LEFTOVER_OPS: [&str; 6] = ["Switch", "RefSwitch", "Exit", "Enter", "NextIteration", "Const"];
@@ -43,7 +37,7 @@ pub(super) fn is_entrance(node: &Node) -> bool {
 fn is_service(node: &Node) -> bool {
     let scope = |part: &str| {
         let part = part.trim_end_matches(|letter: char| letter.is_ascii_digit() || letter == '_');
-        SERVICE_SCOPES.contains(&part)
+        part == "save" || SERVICE_SCOPES.iter().any(|start| part.starts_with(start))
     };
     let is_saver = node.attrs().functions().any(|function| function.name.contains("_traced_"));
     is_saver
@@ -57,19 +51,22 @@ pub(super) fn outputs(graph: &Graph) -> Vec<Output> {
     for (id, node) in graph.nodes() {
         node.inputs.iter().for_each(|input| readers[input.node.index()].push(id));
     }
+    let is_model = |node: &Node| !is_service(node) && !MEASURING_OPS.contains(&node.op());
     let entrances = graph.nodes().filter(|(_, node)| is_entrance(node));
     let (mut fed, mut stack) =
         (vec![false; graph.len()], Vec::from_iter(entrances.map(|(id, _)| id)));
     while let Some(id) = stack.pop() {
-        if !is_service(&graph[id]) && !std::mem::replace(&mut fed[id.index()], true) {
+        if is_model(&graph[id]) && !std::mem::replace(&mut fed[id.index()], true) {
             stack.extend(&readers[id.index()]);
         }
     }
-    let has_inputs = fed.contains(&true);
+    // A graph may compute only from its inputs' shapes, or have no inputs.
+    let has_inputs = graph.nodes().any(|(id, node)| fed[id.index()] && !is_entrance(node));
     let mut is_used = vec![false; graph.len()];
-    let is_model = |node: &Node| !is_service(node) && !MEASURING_OPS.contains(&node.op());
-    for (_, node) in graph.nodes().filter(|(_, node)| is_model(node)) {
-        node.sources().for_each(|source| is_used[source.index()] = true);
+    for (_, node) in graph.nodes() {
+        let is_checked = |source: &NodeId| graph.dtype(source.output(0)) == Ok(DType::Bool);
+        let is_use = |source: &NodeId| is_model(node) || is_checked(source);
+        node.sources().filter(is_use).for_each(|source| is_used[source.index()] = true);
     }
     let is_branch =
         |node: &Node| node.name.ends_with("/switch_t") || node.name.ends_with("/switch_f");

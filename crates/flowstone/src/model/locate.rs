@@ -151,7 +151,10 @@ fn in_folder(folder: &Path) -> Result<Location> {
     if models.iter().any(|file| has_extension(file, "meta")) {
         models.retain(|file| !file.ends_with(TRAINING_GRAPH));
     }
-    if models.len() > 1 {
+    if models.is_empty() {
+        models.extend(entries.iter().filter_map(|file| checkpoint::prefix_of(file)));
+        models.dedup();
+    } else if models.len() > 1 {
         // Label maps and configurations have the extensions of graphs.
         models.retain(|path| path.is_dir() || identify(path).is_ok());
     }
@@ -236,7 +239,7 @@ mod tests {
             ("graph.pbtxt m-9.index checkpoint", "", "graph.pbtxt m-9"),
             ("frozen.PB labels.pbtxt", "", "frozen.PB "),
             ("a.pb b.pb", "", "name one of a.pb, b.pb"),
-            ("m.index", "m", "weights but no graph"),
+            ("m.index m.data-00000-of-00001", "", "weights but no graph"),
             ("m.meta m.data-00000-of-00001", "m", "m.index is missing"),
             ("m.meta checkpoint", "", "names the checkpoint '/elsewhere/m-9'"),
             ("model.pb", "modle.pb", "did you mean 'model.pb'?"),
