@@ -229,7 +229,13 @@ impl Flow {
         consumers
     }
 
-    pub(crate) fn results(&self) -> impl Iterator<Item = NodeId> {
+    /// The nodes that run for their own sake: fetches, targets, and all that write.
+    pub fn roots(&self) -> Vec<NodeId> {
+        let writers = self.ids().filter(|&id| self.effects(id) >= Effects::Writes);
+        self.results().chain(writers).collect()
+    }
+
+    fn results(&self) -> impl Iterator<Item = NodeId> {
         self.fetches.iter().map(|fetch| fetch.node).chain(self.targets.iter().copied())
     }
 
@@ -260,8 +266,7 @@ impl Flow {
 
     /// Drops the nodes that nothing needs, and sorts the rest. Ids change.
     pub fn tidy(&mut self) -> Result<()> {
-        let writers = self.ids().filter(|&id| self.effects(id) >= Effects::Writes);
-        let roots = self.results().chain(writers).map(NodeId::index).collect();
+        let roots = self.roots().into_iter().map(NodeId::index).collect();
         let order = postorder(self.nodes.len(), roots, |index, needs, later| {
             for source in self.nodes[index].sources() {
                 let list =
