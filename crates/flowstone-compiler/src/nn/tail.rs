@@ -18,6 +18,8 @@ enum Shaping {
     /// The shape must end in these sizes, and its rank be in the range.
     Channels(Shape, RangeInclusive<usize>),
     Add(Output),
+    /// Like `Add`, of what must be a vector along the last of several axes.
+    Bias(Output),
 }
 
 /// What a layer's kernel can do to its results.
@@ -111,7 +113,7 @@ impl Tail {
                 }
                 None if abilities.adds && self.addend.is_none() && self.bias.is_none() => {
                     self.addend = Some(node.inputs[1]);
-                    Shaping::Add(node.inputs[1])
+                    Shaping::Bias(node.inputs[1])
                 }
                 _ => return None,
             },
@@ -192,7 +194,9 @@ impl Tail {
     /// What it reads, besides the result.
     pub(super) fn operands(&self) -> impl Iterator<Item = Output> {
         self.shapings.iter().filter_map(|shaping| match shaping {
-            Shaping::Reshape(operand) | Shaping::Add(operand) => Some(*operand),
+            Shaping::Reshape(operand) | Shaping::Add(operand) | Shaping::Bias(operand) => {
+                Some(*operand)
+            }
             _ => None,
         })
     }
@@ -223,7 +227,13 @@ impl Tail {
                 Shaping::Channels(ref dims, ref ranks)
                     if ranks.contains(&shape.len()) && shape.ends_with(dims) => {}
                 Shaping::Channels(..) => return None,
-                Shaping::Add(name) => {
+                Shaping::Bias(name)
+                    if shape.len() < 2
+                        || operands.get(name).shape()[..] != shape[shape.len() - 1..] =>
+                {
+                    return None;
+                }
+                Shaping::Add(name) | Shaping::Bias(name) => {
                     let addend = operands.get(name).shape();
                     let dims = without_leading_ones(addend);
                     if addend.len() > shape.len() || !shape.ends_with(dims) {
