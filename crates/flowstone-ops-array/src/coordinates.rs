@@ -45,7 +45,8 @@ fn one_hot_rule(node: &ShapeContext<'_>) -> Shapes {
     one_shape(dims)
 }
 
-fn truth(input: &Tensor) -> Result<Tensor> {
+/// Whether each element is other than zero.
+pub(crate) fn truth(input: &Tensor) -> Result<Tensor> {
     if input.dtype() == DType::Bool {
         return Ok(input.clone());
     }

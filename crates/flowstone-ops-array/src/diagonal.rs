@@ -40,11 +40,7 @@ fn diag(ctx: &mut Context<'_>) -> Result<()> {
 fn diag_part(ctx: &mut Context<'_>) -> Result<()> {
     let input = ctx.input(0);
     let (first, second) = input.shape().split_at(input.rank() / 2);
-    ensure!(
-        first == second && !first.is_empty(),
-        "the input's shape must be two equal halves, got {}",
-        input.shape()
-    );
+    ensure!(first == second, "the input's shape must be two equal halves, got {}", input.shape());
     ctx.set_output(0, main_diagonal(product(first)).read(input, first)?)
 }
 
@@ -131,13 +127,15 @@ impl Band {
         visit: &mut dyn FnMut(Region, Region) -> Result<()>,
     ) -> Result<()> {
         let (batch, [rows, columns]) = matrix_dims(dims)?;
-        let (batch, longest) = (product(batch), self.longest([rows, columns])?);
-        if dims.contains(&0) {
+        let lengths =
+            |[top, left]: [usize; 2]| rows.saturating_sub(top).min(columns.saturating_sub(left));
+        let (batch, longest) = (product(batch), lengths(self.offsets()));
+        if batch * longest == 0 {
             return Ok(());
         }
         for (row, k) in (self.low..=self.high).rev().enumerate() {
             let [top, left] = Band { low: k, high: k }.offsets();
-            let len = (rows - top).min(columns - left);
+            let len = lengths([top, left]);
             let gap = if alignment[usize::from(k > 0)] { longest - len } else { 0 };
             let diagonal = Region::new(
                 top * columns + left,
@@ -242,9 +240,7 @@ fn matrix_diag(ctx: &mut Context<'_>, alignment: Alignment) -> Result<Tensor> {
     let dims: Vec<_> = diagonals.shape().iter().copied().map(Some).collect();
     let shape = built_dims(&dims, band, [size(2)?, size(3)?])?.into_iter().flatten().collect();
     let mut out = repeated(&padding(ctx, 4)?, shape)?;
-    if !diagonals.is_empty() {
-        set_band(&mut out, band, alignment, diagonals)?;
-    }
+    set_band(&mut out, band, alignment, diagonals)?;
     Ok(out)
 }
 
@@ -297,6 +293,7 @@ mod tests {
              MatrixDiagV3 | int8 [[9, 1], [2, 3], [4, 9]] | int32 [-1, 1] | int32 -1 | int32 -1 | int8 0 => int8 [[2, 1], [4, 3]]
              MatrixDiagV2 | int8 [5] | int32 1 | int32 1 | int32 3 | int8 7 => int8 [[7, 5, 7]]
              MatrixDiagV2 | int8 [5] | int32 0 | int32 2 | int32 2 | int8 7 => INVALID_ARGUMENT
+             MatrixDiagV2 | int8 [[1], [2], [3]] | int32 [0, 2] | int32 -1 | int32 -1 | int8 7 => int8 [[3]]
              MatrixDiagPart | int8[2,3] .. => int8 [0, 4]
              MatrixDiagPart | int8[2,0,3] [] => int8[2,0] []
              MatrixDiagPartV3 align=LEFT_RIGHT | int8[2,2] .. | int32 [-1, 1] | int8 9 => int8 [[1, 9], [0, 3], [9, 2]]

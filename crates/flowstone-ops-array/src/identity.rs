@@ -14,6 +14,9 @@ pub(crate) fn register(registry: &mut Registry) {
         ("PlaceholderWithDefault", tensors),
         ("GuaranteeConst", tensors),
         ("DebugGradientIdentity", tensors),
+        ("DebugIdentity", tensors),
+        ("DebugIdentityV2", tensors),
+        ("DebugIdentityV3", tensors),
         ("_EagerConst", tensors),
     ] {
         pure(registry, op, shape::same_as_input)

@@ -64,6 +64,13 @@ impl Patches {
         Ok((count, [padding / 2, padding - padding / 2]))
     }
 
+    /// The entries before the first of `count` windows. With `SAME`, TensorFlow centres a volume's
+    /// windows even where they fall short of its size.
+    fn skipped(&self, window: &Window, dim: usize, count: usize) -> usize {
+        let is_centred = self.same && self.windows.len() == 3;
+        if is_centred { (dim - (count - 1) * window.stride - window.size) / 2 } else { 0 }
+    }
+
     fn output_dims(&self, dims: &[Dim]) -> Result<Vec<Dim>> {
         let rank = self.windows.len() + 2;
         ensure!(
@@ -122,7 +129,10 @@ impl Kernel for Patches {
             }),
         );
         axes.push((input.shape()[shape.len() - 1], 1));
-        ctx.set_output(0, Region::new(0, axes).read(&input, shape)?)
+        let skipped = windows().map(|(axis, window)| {
+            self.skipped(window, input.shape()[axis], shape[axis]) * strides[axis] as usize
+        });
+        ctx.set_output(0, Region::new(skipped.sum(), axes).read(&input, shape)?)
     }
 }
 
@@ -141,7 +151,8 @@ mod tests {
              ExtractImagePatches ksizes=[1,1,2,1] strides=[1,1,2,1] rates=[1,1,2,1] padding=SAME | int8[1,1,3,1] [1, 2, 3] => int8[1,1,2,2] [0, 2, 2, 0]
              ExtractImagePatches ksizes=[1,2,2,1] strides=[1,1,1,1] rates=[1,1,1,1] padding=VALID | int8[1,1,1,1] .. => int8[1,0,0,4] []
              ExtractImagePatches ksizes=[2,1,1,1] strides=[1,1,1,1] rates=[1,1,1,1] padding=VALID | int8[2,1,1,1] .. => UNIMPLEMENTED
-             ExtractVolumePatches ksizes=[1,2,1,1,1] strides=[1,1,1,1,1] padding=VALID | int8[1,2,1,2,1] .. => int8[1,1,1,2,2] [0, 2, 1, 3]",
+             ExtractVolumePatches ksizes=[1,2,1,1,1] strides=[1,1,1,1,1] padding=VALID | int8[1,2,1,2,1] .. => int8[1,1,1,2,2] [0, 2, 1, 3]
+             ExtractVolumePatches ksizes=[1,1,1,1,1] strides=[1,3,1,1,1] padding=SAME | int8[1,6,1,1,1] .. => int8[1,2,1,1,1] [1, 4]",
         );
     }
 }

@@ -1,6 +1,7 @@
 //! Updating slices of a tensor or a variable by index. A bad index fails before anything changes.
 
 use crate::constant::repeated;
+use crate::coordinates::truth;
 use crate::gather::slice_dims;
 use crate::prelude::*;
 use crate::runs::{Update, ignores_bad_indices, positions, tuple_positions};
@@ -69,6 +70,12 @@ fn scatter_rows(node: &Build<'_>, update: Update) -> Result<impl Kernel + use<>>
         target.update(ctx, &|ctx, tensor| {
             let (indices, mut updates, row) =
                 (ctx.input(1), ctx.input(2).clone(), row_dims(tensor)?);
+            if update == Update::Div && target == Target::Resource {
+                ensure!(
+                    !truth(&updates)?.as_slice()?.contains(&false),
+                    "updates must not contain 0"
+                );
+            }
             match updates.rank() {
                 0 if !indices.is_empty() => updates = repeated(&updates, row.into())?,
                 0 => {}
@@ -109,6 +116,11 @@ fn update_slices(
         batch @ [_] => (1, batch),
         [batch @ .., depth] => (*depth, batch),
     };
+    ensure!(
+        depth > 0,
+        "the last dimension of indices must not be empty, got shape {}",
+        indices.shape()
+    );
     let slice = slice_dims(tensor.shape(), depth)?;
     check_updates(updates, batch, slice)?;
     if updates.is_empty() {

@@ -146,3 +146,20 @@ fn adjust_contrast(ctx: &mut Context<'_>) -> Result<()> {
     });
     set_from_f32(ctx, out)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn changes_colours() {
+        check(
+            "RGBToHSV | float32 [[0.2, 0.4, 0.8], [1, 0, 0.5], [0, 0, 0]] => float32[3,3] [0.6111111, 0.75, 0.8, 0.9166667, 1, 1, 0, 0, 0]
+             HSVToRGB | float64 [0.25, 0.5, 0.5] => float64 [0.375, 0.5, 0.25]
+             RGBToHSV | float32 [1, 2] => FAILED_PRECONDITION
+             AdjustHue | float32 [[[0.2, 0.4, 0.8]]] | float32 -0.7 => float32[1,1,3] [0.8, 0.2, 0.5199997]
+             AdjustSaturation | float32 [[[0.2, 0.4, 0.8]]] | float32 2 => float32[1,1,3] [0, 0.2666668, 0.8]
+             AdjustContrastv2 | float32[2,1,2,2] .. | float32 3 => float32[2,1,2,2] [-2, -1, 4, 5, 2, 3, 8, 9]",
+        );
+    }
+}

@@ -294,3 +294,22 @@ fn glimpse(node: &Build<'_>) -> Result<impl Kernel + use<>> {
         ctx.set_output(0, out)
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn crops() {
+        check(
+            "CropAndResize extrapolation_value=-1.0 | uint8[2,2,2,1] .. | float32 [[1, 0, 0, 1.5]] | int32 [1] | int32 [2, 3] => float32[1,2,3,1] [6, 6.75, -1, 4, 4.75, -1]
+             CropAndResize method=nearest | float32[1,3,3,1] .. | float32 [[0, 0.4, 1, 1]] | int32 [0] | int32 [1, 2] => float32[1,1,2,1] [4, 5]
+             CropAndResize | float32[1,2,2,1] .. | float32[0,4] [] | int32 [] | int32 [1, 2] => float32[0,1,2,1] []
+             CropAndResize | float32[1,2,2,1] .. | float32 [[0, 0, 1, 1]] | int32 [1] | int32 [1, 1] => OUT_OF_RANGE
+             CropAndResizeGradImage T=float32 | float32[1,1,2,1] [1, 2] | float32 [[0, 0, 0.5, 0.5]] | int32 [0] | int32 [1, 2, 2, 1] => float32[1,2,2,1] [1.5, 0.75, 0.5, 0.25]
+             CropAndResizeGradBoxes | float32[1,1,2,1] [1, 2] | float32[1,2,2,1] .. | float32 [[0, 0.2, 0.5, 0.5]] | int32 [0] => float32[1,4] [3, 1, 3, 2]
+             ExtractGlimpseV2 centered=false normalized=false uniform_noise=false noise=zero | float32[1,2,3,1] .. | int32 [2, 2] | float32 [[1, 1]] => float32[1,2,2,1] [4, 5, 0, 0]
+             ExtractGlimpse | float32[1,3,3,1] .. | int32 [1, 3] | float32 [[0, 0]] => float32[1,1,3,1] [3, 4, 5]",
+        );
+    }
+}

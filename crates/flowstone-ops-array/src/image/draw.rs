@@ -72,3 +72,17 @@ fn draw_boxes(ctx: &mut Context<'_>) -> Result<()> {
     }
     set_from_f32(ctx, out)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn draws_the_edges_that_are_inside() {
+        check(
+            "DrawBoundingBoxesV2 | float32[1,3,3,1] .. | float32 [[[0.5, -1, 2, 0.5]]] | float32 [[9]] => float32[1,3,3,1] [0, 1, 2, 9, 9, 5, 6, 9, 8]
+             DrawBoundingBoxes | float32[1,1,2,3] .. | float32 [[[0, 0, 0, 0]]] => float32[1,1,2,3] [1, 1, 0, 3, 4, 5]
+             DrawBoundingBoxes | float32[1,1,2,2] .. | float32 [[[0, 0, 0, 0]]] => INVALID_ARGUMENT",
+        );
+    }
+}

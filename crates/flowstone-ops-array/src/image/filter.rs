@@ -72,6 +72,29 @@ impl Filter {
         Ok(())
     }
 
+    /// Carries f32 gradients back into the f64 sums in `out`.
+    pub(super) fn spread(
+        [rows, columns]: &[Filter; 2],
+        gradients: &Tensor,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let [height, width, channels] = [1, 2, 3].map(|axis| out.shape()[axis]);
+        let sums = out.as_mut_slice::<f64>()?;
+        for (at, pixel) in gradients.as_slice::<f32>()?.chunks(channels.max(1)).enumerate() {
+            let (row, column) = (at / columns.len(), at % columns.len());
+            for &(y, down) in rows.taps(row % rows.len()) {
+                for &(x, across) in columns.taps(column) {
+                    let sums =
+                        &mut sums[((row / rows.len() * height + y) * width + x) * channels..];
+                    sums.iter_mut()
+                        .zip(pixel)
+                        .for_each(|(sum, gradient)| *sum += f64::from(gradient * down * across));
+                }
+            }
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     fn apply_along(&self, line: &[f32], channels: usize, out: &mut [f32]) {
         for (column, out) in out.chunks_exact_mut(channels).enumerate() {

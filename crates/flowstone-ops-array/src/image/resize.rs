@@ -167,9 +167,18 @@ fn resample_back(ctx: &mut Context<'_>, design: Design<'_>) -> Result<()> {
         check_sides("the original image", [height, width])?,
         check_sides("the gradient", [out_height, out_width])?,
     );
-    let mut out = Tensor::scratch(DType::F32, [batch, height, width, channels])?;
+    let (filters, shape) = (
+        [0, 1].map(|axis| design(axis, sides[axis], out_sides[axis])),
+        [batch, height, width, channels],
+    );
+    if ctx.output_dtype(0) == DType::F64 {
+        let mut out = Tensor::zeros(DType::F64, shape)?;
+        Filter::spread(&filters, ctx.input(0), &mut out)?;
+        return ctx.set_output(0, out);
+    }
+    let mut out = Tensor::scratch(DType::F32, shape)?;
     Filter::apply(
-        &[0, 1].map(|axis| design(axis, sides[axis], out_sides[axis]).transposed(sides[axis])),
+        &[0, 1].map(|axis| filters[axis].transposed(sides[axis])),
         ctx.input(0),
         &mut out,
     )?;
@@ -196,4 +205,33 @@ fn scale_and_translate(
             window.filter(len, out_len, scale[axis], shift[axis], antialias)
         })
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn resizes() {
+        check(
+            "ResizeBilinear | uint8[1,2,2,1] .. | int32 [3, 2] => float32[1,3,2,1] [0, 1, 1.333333, 2.333333, 2, 3]
+             ResizeBilinear align_corners=true | float32[2,1,2,1] .. | int32 [1, 3] => float32[2,1,3,1] [0, 0.5, 1, 2, 2.5, 3]
+             ResizeBilinear half_pixel_centers=true | int32[1,2,1,2] .. | int32 [3, 1] => float32[1,3,1,2] [0, 1, 1, 2, 2, 3]
+             ResizeBilinear | float32[0,2,2,1] [] | int32 [3, 2] => float32[0,3,2,1] []
+             ResizeBilinear | float32[1,2,2,1] .. | int32 [0, 2] => INVALID_ARGUMENT
+             ResizeBilinear align_corners=true half_pixel_centers=true | float32[1,2,2,1] .. | int32 [1, 1] => INVALID_ARGUMENT
+             ResizeNearestNeighbor half_pixel_centers=true | int8[1,3,2,1] .. | int32 [2, 3] => int8[1,2,3,1] [0, 1, 1, 4, 5, 5]
+             ResizeBicubic | float32[1,1,3,1] [1, 5, 2] | int32 [1, 4] => float32[1,1,4,1] [1, 4.410156, 3.875, 1.683594]
+             ResizeBicubic half_pixel_centers=true | float32[1,3,1,1] [1, 5, 2] | int32 [4, 1] => float32[1,4,1,1] [0.7910448, 3.717493, 4.160898, 1.843284]
+             ResizeArea | uint8[1,2,3,1] .. | int32 [1, 2] => float32[1,1,2,1] [1.833333, 3.166667]
+             ResizeArea align_corners=true | float32[1,1,1,1] [7] | int32 [1, 2] => float32[1,1,2,1] [7, 7]
+             ResizeBilinearGrad | float32[1,1,4,1] .. | float32[1,2,2,1] .. => float32[1,2,2,1] [0.5, 5.5, 0, 0]
+             ResizeBilinearGrad | float32[1,1,4,1] .. | float64[1,1,2,1] .. => float64[1,1,2,1] [0.5, 5.5]
+             ResizeBicubicGrad | float32[1,1,4,1] .. | float32[1,1,2,1] .. => float32[1,1,2,1] [0.21875, 5.78125]
+             ResizeNearestNeighborGrad | float32[1,2,3,1] .. | int32 [1, 2] => float32[1,1,2,1] [8, 7]
+             ScaleAndTranslate | float32[1,1,4,1] .. | int32 [1, 3] | float32 [1, 0.5] | float32 [0, 0] => float32[1,1,3,1] [0.5381272, 2.461873, 0]
+             ScaleAndTranslate kernel_type=mitchellcubic | float32[1,2,1,1] .. | int32 [3, 1] | float32 [2, 1] | float32 [-1, 0] => float32[1,3,1,1] [0.2466555, 0.7533445, 1.030892]
+             ScaleAndTranslateGrad kernel_type=gaussian | float32[1,1,2,1] .. | float32[1,1,3,1] .. | float32 [1, 0.6] | float32 [0, 0] => float32[1,1,3,1] [0.03638294, 0.3154815, 0.6481356]",
+        );
+    }
 }

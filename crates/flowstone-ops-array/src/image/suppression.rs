@@ -265,3 +265,22 @@ fn combined_rule(node: &ShapeContext<'_>) -> Shapes {
         .map(|rank| PartialShape::new([batch, total, Some(4)].into_iter().take(rank)))
         .into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn suppresses() {
+        check(
+            "NonMaxSuppression | float32 [[0, 0, 1, 1], [1, 0.8, 0, 0], [2, 2, 3, 3]] | float32 [1, 2, 2] | int32 3 => int32 [1, 2]
+             NonMaxSuppressionV3 | float32 [[0, 0, 1, 1], [1, 0.8, 0, 0], [2, 2, 3, 3]] | float32 [3, 2, 1] | int32 3 | float32 0.9 | float32 1 => int32 [0, 1]
+             NonMaxSuppressionV4 pad_to_max_output_size=true | float32 [[0, 0, 1, 1], [1, 0.8, 0, 0], [2, 2, 3, 3]] | float32 [1, 2, 3] | int32 4 | float32 0.5 | float32 0 => int32 [2, 1, 0, 0] | int32 2
+             NonMaxSuppressionV5 | float32 [[0, 0, 1, 1], [1, 0.8, 0, 0], [2, 2, 3, 3]] | float32 [3, 2, 1] | int32 3 | float32 0.5 | float32 0 | float32 0.25 => int32 [0, 2, 1] | float32 [3, 1, 0.5560745] | int32 3
+             NonMaxSuppressionV2 | float32 [[0, 0, 1, 1], [1, 0.8, 0, 0], [2, 2, 3, 3]] | float32 [1, 2, 3] | int32 3 | float32 2 => INVALID_ARGUMENT
+             NonMaxSuppressionV2 | float32[0,4] [] | float32 [] | int32 3 | float32 0.5 => int32 []
+             NonMaxSuppressionWithOverlaps | float32[2,2] .. | float32 [2, 1] | int32 2 | float32 1.5 | float32 0 => int32 [0]
+             CombinedNonMaxSuppression | float32[1,2,1,4] [0, 0, 2, 1, 0, 0, 2, 0.9] | float32[1,2,2] [1, 4, 3, 2] | int32 2 | int32 3 | float32 0.5 | float32 0 => float32[1,3,4] [0, 0, 1, 1, 0, 0, 1, 0.9, 0, 0, 0, 0] | float32[1,3] [4, 3, 0] | float32[1,3] [1, 0, 0] | int32 [2]",
+        );
+    }
+}

@@ -152,3 +152,19 @@ fn transform(node: &Build<'_>) -> Result<impl Kernel + use<>> {
         set_from_f32(ctx, out)
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn warps() {
+        check(
+            "ImageProjectiveTransformV3 interpolation=BILINEAR | float32[1,1,3,1] .. | float32 [[1, 0, 0.5, 0, 1, 0, 0, 0]] | int32 [1, 3] | float32 8 => float32[1,1,3,1] [0.5, 1.5, 5]
+             ImageProjectiveTransformV3 interpolation=NEAREST | uint8[1,2,2,1] .. | float32 [[0, 1, 0, 1, 0, 0, 0, 0]] | int32 [2, 3] | float32 8 => uint8[1,2,3,1] [0, 2, 8, 1, 3, 8]
+             ImageProjectiveTransformV2 interpolation=NEAREST fill_mode=REFLECT | int32[1,1,3,1] .. | float32 [[1, 0, -2, 0, 1, 0, 0, 0]] | int32 [1, 7] => int32[1,1,7,1] [1, 0, 0, 1, 2, 2, 1]
+             ImageProjectiveTransformV2 interpolation=NEAREST fill_mode=WRAP | int32[1,1,3,1] .. | float32 [[1, 0, -2, 0, 1, 0, 0, 0]] | int32 [1, 7] => int32[1,1,7,1] [2, 2, 0, 1, 2, 0, 0]
+             ImageProjectiveTransformV2 interpolation=NEAREST | int32[1,1,3,1] .. | float32[2,8] .. | int32 [1, 1] => INVALID_ARGUMENT",
+        );
+    }
+}
