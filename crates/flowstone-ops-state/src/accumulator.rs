@@ -232,3 +232,46 @@ fn take(ctx: &mut Context<'_>) -> Result<()> {
     ensure!(required > 0, "Argument num_required must be positive, but was {required}");
     monitor.run((required, Sum::default()), ctx)
 }
+
+#[cfg(test)]
+mod tests {
+    use flowstone_runtime::testing::attrs;
+
+    use super::*;
+    use crate::testing::Script;
+
+    #[test]
+    fn averages_the_gradients_that_are_not_stale() {
+        let (mut script, float) = (Script::default(), attrs! { dtype: DType::F32 });
+        let sum =
+            script.op("ConditionalAccumulator", float.clone().with("shape", Shape::from([1])), &[]);
+        let (now, two) = (script.value(5i64), script.value(2));
+        script.apply("AccumulatorSetGlobalStep", &[sum, now]);
+        for (step, gradient) in [(5i64, 1f32), (4, 100.0), (6, 2.0)] {
+            let (step, gradient) = (script.value(step), script.value([gradient]));
+            script.apply("AccumulatorApplyGradient", &[sum, step, gradient]);
+        }
+        let mean = script.op("AccumulatorTakeGradient", float.clone(), &[sum, two]);
+        assert_eq!(script.run(&[mean]), Ok(vec![[1.5f32].into()]));
+        script.op("AccumulatorTakeGradient", float, &[sum, two]);
+        script.assert_fails(Code::FailedPrecondition, "for 2 gradients");
+    }
+
+    #[test]
+    fn averages_each_sparse_row_by_its_own_count() {
+        let (mut script, float) = (Script::default(), attrs! { dtype: DType::F32 });
+        let sum = script.op(
+            "SparseConditionalAccumulator",
+            float.clone().with("shape", Shape::from([9])),
+            &[],
+        );
+        let (step, shape, two) = (script.value(0i64), script.value([9i64]), script.value(2));
+        for (indices, values) in [([0i64, 7], [1f32, 2.0]), ([3, 7], [5.0, 4.0])] {
+            let inputs = [sum, step, script.value(indices), script.value(values), shape];
+            script.op("SparseAccumulatorApplyGradient", attrs! { has_known_shape: true }, &inputs);
+        }
+        let mean = script.op("SparseAccumulatorTakeGradient", float, &[sum, two]).node;
+        let expected = vec![[0i64, 3, 7].into(), [1f32, 5.0, 3.0].into(), [9i64].into()];
+        assert_eq!(script.run(&[0, 1, 2].map(|index| mean.output(index))), Ok(expected));
+    }
+}

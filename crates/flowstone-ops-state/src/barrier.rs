@@ -251,3 +251,45 @@ fn close(node: &Build<'_>) -> Result<impl Kernel + use<>> {
 fn size(ctx: &mut Context<'_>, count: fn(&State) -> usize) -> Result<()> {
     ctx.set_output(0, (ctx.resource::<Monitor<Barrier>>(0)?.read(count) as i32).into())
 }
+
+#[cfg(test)]
+mod tests {
+    use flowstone_runtime::testing::attrs;
+
+    use super::*;
+    use crate::testing::Script;
+
+    #[test]
+    fn gives_complete_tuples_in_the_order_in_which_their_keys_came() {
+        let mut script = Script::default();
+        let types = attrs! { component_types: [DType::I32; 2] };
+        let barrier = script.op("Barrier", types.clone(), &[]);
+        let insert = |script: &mut Script, component: usize, key: &str, value: i32| {
+            let (keys, values) =
+                (script.value(Tensor::strings([1], [key]).unwrap()), script.value([value]));
+            script.op(
+                "BarrierInsertMany",
+                attrs! { component_index: component },
+                &[barrier, keys, values],
+            );
+        };
+        for (component, key, value) in [(0, "a", 1), (1, "b", 4), (0, "b", 3), (0, "c", 5)] {
+            insert(&mut script, component, key, value);
+        }
+        script.apply("BarrierClose", &[barrier]);
+        insert(&mut script, 1, "a", 2);
+        let (incomplete, three) =
+            (script.apply("BarrierIncompleteSize", &[barrier]), script.value(3));
+        let taken = script
+            .op("BarrierTakeMany", types.clone().with("allow_small_batch", true), &[barrier, three])
+            .node;
+        let expected =
+            vec![1.into(), Tensor::strings([2], ["a", "b"]).unwrap(), [1, 3].into(), [2, 4].into()];
+        assert_eq!(
+            script.run(&[incomplete, taken.output(1), taken.output(2), taken.output(3)]),
+            Ok(expected)
+        );
+        script.op("BarrierTakeMany", types, &[barrier, three]);
+        script.assert_fails(Code::OutOfRange, "requested 3, total size 1");
+    }
+}

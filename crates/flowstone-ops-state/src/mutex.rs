@@ -80,3 +80,23 @@ fn lock(ctx: &mut Context<'_>) -> Result<()> {
     let request = Arc::downgrade(&mutex);
     mutex.run(request, ctx)
 }
+
+#[cfg(test)]
+mod tests {
+
+    use super::*;
+    use crate::testing::Script;
+
+    #[test]
+    fn a_lock_lasts_until_it_is_consumed() {
+        let mut script = Script::default();
+        let mutex = script.apply("MutexV2", &[]);
+        let first = script.apply("MutexLock", &[mutex]);
+        script.apply("ConsumeMutexLock", &[first]);
+        let second = script.apply("MutexLock", &[mutex]);
+        assert_eq!(script.run(&[]), Ok(vec![]));
+        script.apply("MutexLock", &[mutex]);
+        script.apply("ConsumeMutexLock", &[second]);
+        script.assert_fails(Code::FailedPrecondition, "to lock Mutex 'MutexV2'");
+    }
+}

@@ -67,3 +67,68 @@ fn pop(ctx: &mut Context<'_>) -> Result<()> {
     })?;
     ctx.set_output(0, value)
 }
+
+#[cfg(test)]
+mod tests {
+    use flowstone_runtime::testing::{Harness, attrs};
+
+    use super::*;
+    use crate::testing::Script;
+
+    fn int32() -> Attrs {
+        attrs! { elem_type: DType::I32 }
+    }
+
+    #[test]
+    fn pops_in_reverse_order_in_both_versions() {
+        for version in ["", "V2"] {
+            let mut script = Script::default();
+            let (size, values) = (script.value(-1), [script.value(1), script.value([2, 3])]);
+            let stack =
+                script.op(&format!("Stack{version}"), int32(), &[size][..version.len() / 2]);
+            for value in values {
+                script.op(
+                    &format!("StackPush{version}"),
+                    attrs! { swap_memory: true },
+                    &[stack, value],
+                );
+            }
+            let popped =
+                [(); 2].map(|()| script.op(&format!("StackPop{version}"), int32(), &[stack]));
+            assert_eq!(script.run(&popped), Ok(vec![[2, 3].into(), 1.into()]));
+        }
+    }
+
+    #[test]
+    fn misuse_is_named() {
+        let cases: [(&[&str], Tensor, &str); 4] = [
+            (&["Push", "Push"], 1.into(), "overflowed its max_size (1)"),
+            (&["Push", "Pop", "Pop"], 1.into(), "is empty"),
+            (&["Close", "Push"], 1.into(), "has already been closed"),
+            (&["Push"], 1f32.into(), "Must have type int32 but got float32"),
+        ];
+        for (ops, value, words) in cases {
+            let mut script = Script::default();
+            let (size, value) = (script.value(1), script.value(value));
+            let stack = script.op("StackV2", int32(), &[size]);
+            for op in ops {
+                match *op {
+                    "Push" => script.apply("StackPushV2", &[stack, value]),
+                    "Pop" => script.op("StackPopV2", int32(), &[stack]),
+                    _ => script.apply("StackCloseV2", &[stack]),
+                };
+            }
+            script.assert_fails(Code::InvalidArgument, words);
+        }
+    }
+
+    #[test]
+    fn a_stack_lasts_for_one_run() {
+        let harness = Harness::new(register);
+        for (version, inputs) in [("", vec![]), ("V2", vec![Tensor::from(-1)])] {
+            let stack = harness.eval(&format!("Stack{version}"), int32(), inputs).unwrap();
+            let pushed = harness.run(&format!("StackPush{version}"), attrs! {}, [stack, 1.into()]);
+            assert_eq!(pushed.unwrap_err().code(), Code::NotFound);
+        }
+    }
+}

@@ -86,10 +86,27 @@ fn reference(node: &Build<'_>) -> Result<impl Kernel + use<>> {
     })
 }
 
+/// The container of a step's claims.
+const TEMPORARIES: &str = "_temporaries";
+
+/// The node that has a temporary variable's name. Its iterations and calls each get a variable.
+struct Claim(String);
+
+impl Resource for Claim {
+    fn kind(&self) -> &'static str {
+        "TemporaryVariable"
+    }
+}
+
 fn temporary(node: &Build<'_>) -> Result<impl Kernel + use<>> {
     let (dtype, shape): (DType, Shape) = (node.attr("dtype")?, node.attr("shape")?);
     let name = given_or(node.attr("var_name")?, node.node_name()).to_owned();
+    let owner = node.node_name().to_owned();
     Ok(move |ctx: &mut Context<'_>| {
+        let claim = ctx.step().step_resources().handle(TEMPORARIES, &name);
+        if claim.get_or_create(|| Ok(Claim(owner.clone())))?.0 != owner {
+            bail!(AlreadyExists, "Temporary variable '{name}' already exists");
+        }
         let variable = Variable::new(&name, dtype);
         variable.assign(Tensor::zeros(dtype, &shape)?)?;
         ctx.set_ref_output(0, ResourceHandle::anonymous(&name, Arc::new(variable)).into());
@@ -106,6 +123,7 @@ fn destroy_temporary(ctx: &mut Context<'_>) -> Result<()> {
     }
     let value = handle.get::<Variable>()?.read()?;
     handle.replace(None);
+    ctx.step().step_resources().forget(TEMPORARIES, name);
     ctx.set_output(0, value)
 }
 

@@ -89,6 +89,7 @@ impl ResourceHandle {
         let kind = resource.kind();
         (resource as Arc<dyn Any + Send + Sync>).downcast().map_err(|_| {
             let wanted = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
+            let wanted = wanted.trim_end_matches('>');
             error!(InvalidArgument, "Resource {self} is a {kind}, but a {wanted} was expected")
         })
     }

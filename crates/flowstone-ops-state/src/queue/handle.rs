@@ -33,6 +33,16 @@ impl QueueRef {
         &self.0.protocol.spec.dtypes
     }
 
+    /// The shape of each component, or none if the queue declares none.
+    pub fn shapes(&self) -> &[PartialShape] {
+        &self.0.protocol.spec.shapes
+    }
+
+    /// Whether it was closed with a cause.
+    pub fn has_failed(&self) -> bool {
+        self.0.read(|state| state.cause.is_some())
+    }
+
     /// The number of elements.
     pub fn size(&self) -> usize {
         self.0.read(|state| state.store.len())

@@ -1,6 +1,8 @@
 //! FIFO, padding, shuffling and priority queues.
 
 mod handle;
+#[cfg(all(test, feature = "loom"))]
+mod interleavings;
 mod protocol;
 mod spec;
 mod store;

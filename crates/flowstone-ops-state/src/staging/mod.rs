@@ -73,3 +73,56 @@ fn area_kernel<P: Protocol<State: Default> + From<Area>>(
         compute(area, ctx)
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use flowstone_runtime::testing::attrs;
+
+    use super::*;
+    use crate::testing::Script;
+
+    #[test]
+    fn a_put_waits_for_room_or_fails_if_there_never_can_be() {
+        let cases = [
+            (
+                "capacity",
+                2,
+                Code::FailedPrecondition,
+                "to put a tuple in staging area 'area' (it holds 2)",
+            ),
+            ("memory_limit", 11, Code::FailedPrecondition, "(it holds 2)"),
+            ("memory_limit", 3, Code::ResourceExhausted, "memory limit of '3'"),
+        ];
+        for (limit, value, code, words) in cases {
+            let mut script = Script::default();
+            let area = attrs! { dtypes: [DType::I32], shared_name: "area" }.with(limit, value);
+            let value = script.value(1);
+            for op in ["Stage", "Unstage", "Stage", "Stage", "Stage"] {
+                script.op(
+                    op,
+                    area.clone(),
+                    if op == "Stage" { std::slice::from_ref(&value) } else { &[] },
+                );
+            }
+            script.assert_fails(code, words);
+        }
+    }
+
+    #[test]
+    fn a_keyed_tuple_comes_and_goes_in_parts() {
+        let mut script = Script::default();
+        let area = attrs! { dtypes: [DType::I32; 2], shared_name: "area" };
+        for (key, index, value) in [(7i64, 1, 71), (3, 0, 30), (7, 0, 70)] {
+            let inputs = [script.value(key), script.value([index]), script.value(value)];
+            script.op("OrderedMapStage", area.clone(), &inputs);
+        }
+        let incomplete = script.op("OrderedMapIncompleteSize", area.clone(), &[]);
+        let (one, second) = (area.clone().with("dtypes", [DType::I32]), script.value([1]));
+        let key = script.op("OrderedMapUnstageNoKey", one.clone(), &[second]);
+        let size = script.op("OrderedMapSize", area, &[]);
+        let expected = vec![1.into(), 7i64.into(), 71.into(), 1.into()];
+        assert_eq!(script.run(&[incomplete, key, key.node.output(1), size]), Ok(expected));
+        script.op("OrderedMapPeek", one, &[key, second]);
+        script.assert_fails(Code::InvalidArgument, "has already been removed");
+    }
+}

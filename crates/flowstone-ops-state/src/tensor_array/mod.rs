@@ -181,3 +181,77 @@ fn concat(node: &Build<'_>) -> Result<impl Kernel + use<>> {
         ctx.set_outputs(batch::concat(dtype, &row, &parts)?)
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use flowstone_runtime::testing::attrs;
+
+    use super::*;
+    use crate::testing::Script;
+
+    fn int32() -> Attrs {
+        attrs! { dtype: DType::I32 }
+    }
+
+    #[test]
+    fn every_version_sums_the_writes_to_a_gradient() {
+        for version in ["", "V2", "V3"] {
+            let (mut script, op) =
+                (Script::default(), |name| format!("TensorArray{name}{version}"));
+            let (size, flow, one) = (script.value(2), script.value(0f32), script.value(1));
+            let (indices, rows, row) =
+                (script.value([1, 0]), script.value([[1, 2], [3, 4]]), script.value([5, 6]));
+            let array = script.op(&op(""), int32(), &[size]);
+            script.apply(&op("Scatter"), &[array, indices, rows, flow]);
+            let read = script.op(&op("Read"), int32(), &[array, one, flow]);
+            let gradients =
+                [(); 2].map(|()| script.op(&op("Grad"), attrs! { source: "s" }, &[array, flow]));
+            for gradient in gradients {
+                script.apply(&op("Write"), &[gradient, one, row, flow]);
+            }
+            let sums = script.op(&op("Gather"), int32(), &[gradients[0], indices, flow]);
+            assert_eq!(
+                script.run(&[read, sums]),
+                Ok(vec![[1, 2].into(), [[10, 12], [0, 0]].into()])
+            );
+        }
+    }
+
+    #[test]
+    fn a_dynamic_array_grows_to_fit_a_split() {
+        let mut script = Script::default();
+        let (size, flow) = (script.value(0), script.value(0f32));
+        let (value, lengths) = (script.value([1, 2, 3]), script.value([2i64, 0, 1]));
+        let array = script.op("TensorArrayV3", int32().with("dynamic_size", true), &[size]);
+        script.apply("TensorArraySplitV3", &[array, value, lengths, flow]);
+        let joined = script.op("TensorArrayConcatV3", int32(), &[array, flow]);
+        let expected = vec![[1, 2, 3].into(), [2i64, 0, 1].into()];
+        assert_eq!(script.run(&[joined, joined.node.output(1)]), Ok(expected));
+    }
+
+    #[test]
+    fn misuse_is_named() {
+        let cases: [(&[(&str, i32)], &str); 6] = [
+            (&[("Write", 2)], "not resizeable and size is: 2"),
+            (&[("Write", 0), ("Write", 0)], "already been written to"),
+            (&[("Write", 0), ("Read", 0), ("Read", 0)], "cleared after a previous read"),
+            (&[("Read", -1)], "index -1 but array size is: 2"),
+            (&[("Read", 0)], "element shape is not fully defined"),
+            (&[("Close", 0), ("Read", 0)], "already been closed"),
+        ];
+        for (ops, words) in cases {
+            let mut script = Script::default();
+            let (size, flow) = (script.value(2), script.value(0f32));
+            let array = script.op("TensorArrayV3", int32(), &[size]);
+            for &(op, index) in ops {
+                let index = script.value(index);
+                match op {
+                    "Write" => script.apply("TensorArrayWriteV3", &[array, index, index, flow]),
+                    "Read" => script.op("TensorArrayReadV3", int32(), &[array, index, flow]),
+                    _ => script.apply("TensorArrayCloseV3", &[array]),
+                };
+            }
+            script.assert_fails(Code::InvalidArgument, words);
+        }
+    }
+}
