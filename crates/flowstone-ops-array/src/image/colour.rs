@@ -58,15 +58,52 @@ fn hsv_to_rgb<T: Float>([hue, saturation, value]: [T; 3]) -> [T; 3] {
     colour([hue * number(6), value, (T::one() - saturation) * value])
 }
 
-fn turn_hue(rgb: [f32; 3], turns: f32) -> [f32; 3] {
-    let [hue, most, least] = hue_and_bounds(rgb);
-    let hue = hue + 6.0 * turns;
-    colour([hue - 6.0 * (hue / 6.0).floor(), most, least])
+/// The colour in a sixth of the hue circle that has these components.
+fn in_sector(sector: usize, most: f32, middle: f32, least: f32) -> [f32; 3] {
+    let mut rgb =
+        if sector.is_multiple_of(2) { [most, middle, least] } else { [middle, most, least] };
+    rgb.rotate_right(sector / 2 % 3);
+    rgb
 }
 
-fn scale_saturation(rgb: [f32; 3], scale: f32) -> [f32; 3] {
-    let [hue, saturation, value] = rgb_to_hsv(rgb);
-    hsv_to_rgb([hue, (saturation * scale).clamp(0.0, 1.0), value])
+// These two round as TensorFlow does, step for step: it computes float64 images through them.
+fn turn_hue(rgb @ [r, g, b]: [f32; 3], turns: f32) -> [f32; 3] {
+    let (sector, [most, middle, least]) = match () {
+        () if r < g && b < r => (1, [g, r, b]),
+        () if r < g && b > g => (3, [b, g, r]),
+        () if r < g => (2, [g, b, r]),
+        () if b < g => (0, [r, g, b]),
+        () if b > r => (4, [b, r, g]),
+        () => (5, [r, b, g]),
+    };
+    if most == least {
+        return rgb;
+    }
+    let rising =
+        |sector: usize, share: f32| if sector.is_multiple_of(2) { share } else { 1.0 - share };
+    let hue = sector as f32 + rising(sector, (middle - least) / (most - least));
+    let hue = (hue + 6.0 * turns).rem_euclid(6.0);
+    in_sector(hue as usize, most, least + rising(hue as usize, hue.fract()) * (most - least), least)
+}
+
+fn scale_saturation(rgb @ [r, g, b]: [f32; 3], scale: f32) -> [f32; 3] {
+    let ([_, saturation, value], range) = (rgb_to_hsv(rgb), r.max(g).max(b) - r.min(g).min(b));
+    let (rise, centre) = if r == value {
+        (g - b, 0.0)
+    } else if g == value {
+        (b - r, 2.0)
+    } else {
+        (r - g, 4.0)
+    };
+    let turns = if range > 0.0 {
+        (f64::from((6.0 * range).recip() * rise) + centre / 6.0) as f32
+    } else {
+        0.0
+    };
+    let hue = 6.0 * if turns < 0.0 { turns + 1.0 } else { turns };
+    let chroma = (saturation * scale).clamp(0.0, 1.0) * value;
+    let middle = chroma * (1.0 - (hue % 2.0 - 1.0).abs());
+    in_sector(hue as usize, chroma, middle, 0.0).map(|part| part + (value - chroma))
 }
 
 fn map_pixels<T: Element + Copy>(
