@@ -123,7 +123,11 @@ fn create(node: &Build<'_>) -> Built {
         (DTypes::INDEX | DType::String).contains(key_type),
         "a table's keys must be int32, int64 or string, got {key_type}"
     );
-    let value_shape = node.attrs().optional("value_shape")?.unwrap_or_default();
+    let value_shape: Shape = node.attrs().optional("value_shape")?.unwrap_or_default();
+    ensure!(
+        !node.op().contains("OfTensors") || value_shape.rank() == 1,
+        "Default value must be a vector, got shape {value_shape}"
+    );
     let signature = Signature { key_type, value_type, key_shape: Shape::SCALAR, value_shape };
     let kind = match node.op() {
         op if op.contains("Dense") => Kind::Dense,

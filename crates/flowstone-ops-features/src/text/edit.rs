@@ -80,9 +80,8 @@ fn cut_characters(text: &Bytes, position: i64, length: i64) -> Option<Bytes> {
     let after = |text: &[u8], count: usize| character_starts(text).chain([text.len()]).nth(count);
     let start = match usize::try_from(position) {
         Ok(position) => after(text, position)?,
-        Err(_) => {
-            character_starts(text).nth_back(!position.saturating_add(length.min(0)) as usize)?
-        }
+        Err(_) if length < 0 => return None,
+        Err(_) => character_starts(text).nth_back(!position as usize)?,
     };
     let rest = &text[start..];
     Some(text.slice_ref(&rest[..after(rest, length.max(0) as usize).unwrap_or(rest.len())]))
