@@ -1,5 +1,6 @@
 //! Flowstone's graph passes and code generation.
 
+mod fuse;
 pub mod guards;
 mod nn;
 mod simplify;
@@ -10,4 +11,5 @@ use flowstone_runtime::Registry;
 pub fn register(registry: &mut Registry) {
     registry.add_pass(simplify::run);
     registry.add_pass(nn::run);
+    registry.add_pass(fuse::run);
 }

@@ -219,7 +219,8 @@ pub fn for_each_run<T: Clone + Sync, U: Send, const N: usize>(
     }
     let walk = Walk::broadcast(dims, operands.map(|operand| operand.1));
     let (row_len, steps) = (walk.row_len().max(1), walk.steps());
-    if row_len > TILE / 4 {
+    // A few rows don't repay making a tile.
+    if row_len > TILE / 4 || total <= 16 * row_len {
         return pool::for_each_chunk(out, cost, &|start, out| {
             for row in walk.rows(start..start + out.len()) {
                 let run = |i: usize| {

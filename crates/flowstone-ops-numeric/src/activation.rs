@@ -141,7 +141,7 @@ fn gradient_function(op: &Operation, dtype: DType) -> Result<Box<dyn Pairwise>> 
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Relu | float32 [-1, 0, 2, NaN] => float32 [0, 0, 2, NaN]
             Relu | int8 [-1, 100] => int8 [0, 100]

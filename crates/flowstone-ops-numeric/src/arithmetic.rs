@@ -229,7 +229,7 @@ fn add_tensors(x: &Tensor, y: &Tensor) -> Result<Tensor> {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             AddV2 | float32 1 | float32 2 => float32 3
             AddV2 | int8 [[127], [1]] | int8 [1, 2] => int8 [[-128, -127], [2, 3]]

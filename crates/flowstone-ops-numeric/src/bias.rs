@@ -51,7 +51,7 @@ fn bias_add(op: &Operation) -> Built {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             BiasAdd | float32 [[1, 2], [3, 4]] | float32 [10, 20] => float32 [[11, 22], [13, 24]]
             BiasAdd data_format=NCHW | int32 [[[1, 2], [3, 4]]] | int32 [10, 20] => int32 [[[11, 12], [23, 24]]]

@@ -105,14 +105,14 @@ fn truncated(x: &Tensor, to: DType) -> Result<Tensor> {
 mod tests {
     #[test]
     fn floats_beyond_an_integer_type_saturate() {
-        crate::testing::check(
+        crate::check_cases(
             "Cast DstT=int32 | float32 [inf, -1e30, NaN] => int32 [2147483647, -2147483648, 0]",
         );
     }
 
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Cast DstT=int32 | float32 [-1.9, 1.9] => int32 [-1, 1]
             Cast DstT=uint8 | int64 [-1, 257] => uint8 [255, 1]

@@ -45,7 +45,7 @@ fn describe_non_finite(x: &Tensor, names_signs: bool) -> Result<Option<String>> 
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             CheckNumerics message=m | float32 [1, 2] => float32 [1, 2]
             CheckNumerics message=m | float16 [1, inf] => INVALID_ARGUMENT

@@ -111,7 +111,7 @@ fn bitwise(op: &Operation) -> Built {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Less | float32 [1, 2, NaN] | float32 2 => bool [true, false, false]
             GreaterEqual | uint64 [18446744073709551615, 0] | uint64 1 => bool [true, false]

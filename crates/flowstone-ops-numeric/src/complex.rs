@@ -127,7 +127,7 @@ pub(crate) fn pow(base: Complex64, exponent: Complex64) -> Complex64 {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Complex | float32 [1, 2] | float32 3 => complex64 [1+3i, 2+3i]
             Real Tout=float64 | complex128 [1+2i] => float64 [1]

@@ -35,7 +35,7 @@ fn cross(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Cross | int32 [[1, 2, 3]] | int32 [[4, 5, 7]] => int32 [[-1, 5, -3]]
             Cross | float32 [1, 2] | float32 [1, 2] => FAILED_PRECONDITION

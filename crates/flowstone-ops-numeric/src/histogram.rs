@@ -151,7 +151,7 @@ fn fixed_width(values: &Tensor, range: &Tensor, bins: usize) -> Result<Tensor> {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Bincount | int32 [1, 1, 5] | int32 3 | float32 [] => float32 [0, 2, 0]
             Bincount | int32 [0, 0, 1] | int32 2 | int64 [1, 2, 4] => int64 [3, 4]

@@ -43,7 +43,7 @@ fn pool_violators(row: &mut [f64], segments: &mut [i32]) {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             IsotonicRegression | float32 [[3, 1, 2], [1, 1, 0]] => float32 [[3, 1.5, 1.5], [1, 1, 0]] | int32 [[0, 1, 1], [0, 1, 2]]
             IsotonicRegression output_dtype=float64 | int32 [1, 2, 4] => float64 [2.333333333, 2.333333333, 2.333333333] | int32 [0, 0, 0]

@@ -29,8 +29,6 @@ mod shapes;
 mod softmax;
 mod sparse_segment;
 mod special;
-#[cfg(test)]
-mod testing;
 mod unary;
 mod zip;
 
@@ -57,4 +55,11 @@ pub fn register(registry: &mut flowstone_runtime::Registry) {
     sparse_segment::register(registry);
     special::register(registry);
     unary::register(registry);
+}
+
+/// Runs a [table of cases](flowstone_runtime::case_table) against this crate's ops.
+#[cfg(test)]
+#[track_caller]
+fn check_cases(table: &str) {
+    flowstone_runtime::case_table::check(register, table);
 }

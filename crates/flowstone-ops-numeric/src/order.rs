@@ -263,7 +263,7 @@ fn bounds(sorted: &Tensor, values: &Tensor, is_upper: bool) -> Result<Tensor> {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             TopKV2 | float32 [[1, 3, 3], [2, 0, 1]] | int32 2 => float32 [[3, 3], [2, 1]] | int32 [[1, 2], [0, 2]]
             TopKV2 | uint8 [1, 2] | int32 0 => uint8 [] | int32 []

@@ -197,7 +197,7 @@ fn first_extreme<T: Real>(values: impl Iterator<Item = T>, is_max: bool) -> usiz
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Sum keep_dims=true | int8 [[100, 100]] | int32 1 => int8 [[-56]]
             Sum | float32 [[1, 2], [3, 4]] | int32 [] => float32 [[1, 2], [3, 4]]

@@ -77,7 +77,7 @@ impl Scan {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Cumsum | float32 [[1, 2], [3, 4]] | int32 0 => float32 [[1, 2], [4, 6]]
             Cumsum exclusive=true reverse=true | int32 [1, 2, 3] | int64 -1 => int32 [5, 3, 0]

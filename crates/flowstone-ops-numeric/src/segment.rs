@@ -188,7 +188,7 @@ pub(crate) fn divide_runs(x: &mut Tensor, routes: &[Route], divisor: fn(f64) -> 
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             SegmentSum | int32 [[1], [2], [4]] | int32 [0, 0, 2] => int32 [[3], [0], [4]]
             SegmentMean | float32 [1, 2, 4] | int64 [1, 1, 1] => float32 [0, 2.33333]

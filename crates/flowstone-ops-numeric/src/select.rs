@@ -139,7 +139,7 @@ fn clip(op: &Operation) -> Built {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Select | bool [true, false] | int32 [[1, 2], [3, 4]] | int32 [[5, 6], [7, 8]] => int32 [[1, 2], [7, 8]]
             Select | bool false | string [a] | string [b] => string [b]

@@ -78,7 +78,7 @@ fn linear_space(start: &Tensor, stop: &Tensor, len: usize) -> Result<Tensor> {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Range | int32 5 | int32 0 | int32 -2 => int32 [5, 3, 1]
             Range | float32 0 | float32 1 | float32 0.25 => float32 [0, 0.25, 0.5, 0.75]

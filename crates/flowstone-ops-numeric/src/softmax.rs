@@ -113,7 +113,7 @@ fn sparse_cross_entropy(logits: &Tensor, labels: &Tensor) -> Result<[Tensor; 2]>
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Softmax | float32 [[1000, 1001], [-inf, 0]] => float32 [[0.268941, 0.731059], [0, 1]]
             LogSoftmax | float64 [0, 1] => float64 [-1.313261688, -0.3132616875]

@@ -133,7 +133,7 @@ fn compact_gradient(op: &Operation) -> Built {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             SparseSegmentSum | int32 [1, 2, 4] | int32 [0, 2, 2] | int32 [0, 0, 2] => int32 [5, 0, 4]
             SparseSegmentSqrtN | float32 [1, 2, 4] | int32 [0, 2] | int32 [0, 0] => float32 [3.53553]

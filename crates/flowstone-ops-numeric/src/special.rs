@@ -100,7 +100,7 @@ fn incomplete_beta(args: [&Tensor; 3]) -> Result<Tensor> {
 mod tests {
     #[test]
     fn gives_limits_and_nan_where_tensorflow_does_not() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Erf | float64 [inf, -inf] => float64 [1, -1]
             BesselK0 | float32 [-1] => float32 [NaN]
@@ -110,7 +110,7 @@ mod tests {
 
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Erf | float32 [-5, 0.5] => float32 [-1, 0.5205]
             Erfc | float64 [3] => float64 [2.2090497e-05]

@@ -151,7 +151,7 @@ fn rounding(op: &Operation) -> Built {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Neg | int8 [-128, 1] => int8 [-128, -1]
             Abs | float32 -2 => float32 2

@@ -234,7 +234,7 @@ fn concat(ctx: &mut Context<'_>) -> Result<[Tensor; 3]> {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             Requantize out_type=quint8 | qint32 [-70000, 12, 31000, 123456] | float32 -51234.5 | float32 51234.5 | float32 -1.3 | float32 2.2 => quint8 [0, 95, 149, 255] | float32 -1.3 | float32 2.2
             Requantize out_type=quint8 | qint32 [1] | float32 -5 | float32 5 | float32 1 | float32 2 => INVALID_ARGUMENT

@@ -136,7 +136,7 @@ fn split_gradient(settings: &Settings, ctx: &Context<'_>) -> Result<[Tensor; 3]>
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             FakeQuantWithMinMaxArgs min=-0.1 max=63.65 | float32 [-1, 0.26, 70] => float32 [0, 0.25, 63.75]
             FakeQuantWithMinMaxVars num_bits=2 | float32 [-1, 0.4] | float32 0 | float32 1 => float32 [0, 0.333333]

@@ -134,7 +134,7 @@ fn dequantize(op: &Operation) -> Built {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             QuantizeV2 T=quint8 | float32 [0, 0.7, 9] | float32 0 | float32 2 => quint8 [0, 89, 255] | float32 0 | float32 2
             QuantizeV2 T=qint8 mode=SCALED | float32 [-1, 0.7] | float32 -2 | float32 2 => qint8 [-64, 44] | float32 -2.01575 | float32 2

@@ -134,7 +134,7 @@ fn gradient(ctx: &Context<'_>, axis: i64) -> Result<[Tensor; 3]> {
 mod tests {
     #[test]
     fn matches_tensorflow() {
-        crate::testing::check(
+        crate::check_cases(
             "
             QuantizeAndDequantizeV2 num_bits=4 | float32 [-1, 0.3, 0.8] | float32 0 | float32 0 => float32 [-1, 0.25, 0.75]
             QuantizeAndDequantizeV3 | float32 [-2, 0.3] | float32 -1 | float32 1 | int32 3 => float32 [-1.33333, 0.333333]

@@ -1,0 +1,76 @@
+//! Groups fusable nodes so that replacing each group with one node makes no cycle.
+//!
+//! Every node gets a depth that rises along each edge, except between fusable nodes of one fate.
+//! A path that leaves a group of equal depth can then never return to it.
+
+use flowstone_runtime::flow::{Flow, Role};
+use flowstone_runtime::prelude::*;
+
+use super::fate::Fate;
+
+/// Longer groups are cut, which bounds the time to plan one and the values that it holds at once.
+const MAX_MEMBERS: usize = 256;
+
+/// The groups of fusable nodes, each in an order in which it can run.
+pub(super) fn clusters(flow: &Flow, is_fusable: &[bool], fates: &[Fate]) -> Vec<Vec<NodeId>> {
+    // Each source of a node, and whether the edge may lie inside a group.
+    let edges = |id: NodeId| {
+        let joins = move |source: usize| {
+            is_fusable[id.index()] && is_fusable[source] && fates[source] == fates[id.index()]
+        };
+        let data = flow[id]
+            .inputs
+            .iter()
+            .map(move |input| (input.node.index(), joins(input.node.index())));
+        let all = data.chain(flow[id].controls.iter().map(|control| (control.index(), false)));
+        all.filter(|edge| !matches!(flow.nodes[edge.0].role, Role::Next))
+    };
+    let mut depths = vec![0; flow.nodes.len()];
+    for id in flow.ids() {
+        let least = edges(id).map(|(source, joins)| depths[source] + usize::from(!joins));
+        depths[id.index()] = least.max().unwrap_or(0);
+    }
+
+    // A side branch sinks to its first reader, if it can join that one. Each node has the greatest
+    // depth that its readers allow, and whether every reader that sets this limit is out of reach.
+    let mut limits = vec![(usize::MAX, true); flow.nodes.len()];
+    for id in flow.ids().rev() {
+        if let (limit, false) = limits[id.index()] {
+            depths[id.index()] = limit;
+        }
+        for (source, joins) in edges(id) {
+            limits[source] = limits[source].min((depths[id.index()] - usize::from(!joins), !joins));
+        }
+    }
+
+    let mut leaders: Vec<usize> = (0..flow.nodes.len()).collect();
+    for id in flow.ids() {
+        let at = id.index();
+        for (source, joins) in edges(id) {
+            if joins && depths[source] == depths[at] {
+                let (a, b) = (leader(&mut leaders, source), leader(&mut leaders, at));
+                leaders[a.max(b)] = a.min(b);
+            }
+        }
+    }
+    let (mut groups, mut open) = (Vec::<Vec<NodeId>>::new(), vec![None; flow.nodes.len()]);
+    for id in flow.ids().filter(|id| is_fusable[id.index()]) {
+        let open = &mut open[leader(&mut leaders, id.index())];
+        match open.filter(|&group: &usize| groups[group].len() < MAX_MEMBERS) {
+            Some(group) => groups[group].push(id),
+            None => {
+                *open = Some(groups.len());
+                groups.push(vec![id]);
+            }
+        }
+    }
+    groups
+}
+
+fn leader(leaders: &mut [usize], mut member: usize) -> usize {
+    while leaders[member] != member {
+        leaders[member] = leaders[leaders[member]];
+        member = leaders[member];
+    }
+    member
+}
