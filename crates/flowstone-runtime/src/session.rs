@@ -157,6 +157,17 @@ impl Session {
         library: Arc<Library>,
         inputs: Vec<Tensor>,
     ) -> Result<Vec<Tensor>> {
+        self.execute_with(&RunOptions::default(), operation, library, inputs)
+    }
+
+    /// [`Session::execute`] with a timeout, a cancellation token or a trace.
+    pub fn execute_with(
+        &self,
+        options: &RunOptions,
+        operation: Operation,
+        library: Arc<Library>,
+        inputs: Vec<Tensor>,
+    ) -> Result<Vec<Tensor>> {
         operation.check()?;
         let (op, expected) = (operation.op(), operation.input_types());
         ensure!(
@@ -172,7 +183,7 @@ impl Session {
                 input.dtype()
             );
         }
-        self.run_routine(&*self.single_op(operation, library)?, inputs, &RunOptions::default())
+        self.run_routine(&*self.single_op(operation, library)?, inputs, options)
     }
 
     fn single_op(&self, operation: Operation, library: Arc<Library>) -> Result<Arc<Routine>> {

@@ -2,10 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+mod dataflow;
 mod gradients;
 mod model;
+mod queue;
 mod session;
 
+pub use dataflow::{Dataflow, QueueOrder};
 pub use flowstone_graph::{AttrValue, Attrs, Graph, Node, NodeBuilder, NodeId, Output};
 pub use flowstone_runtime::gradient::{Backward, Term};
 pub use flowstone_runtime::{
@@ -18,4 +21,5 @@ pub use flowstone_tensor::{
 };
 pub use gradients::{Gradients, gradients};
 pub use model::{Model, ModelFiles, ModelOptions, Signature, TensorSpec};
+pub use queue::{Queue, QueueElement};
 pub use session::{Session, registry};
