@@ -12,6 +12,8 @@
 //! marked `# fixed` differs from TensorFlow's on purpose, and the script leaves it.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::LazyLock;
 
 use flowstone_runtime::graph::OpSchema;
 use flowstone_runtime::shape::Fact;
@@ -21,18 +23,27 @@ use serde_json::Value;
 use crate::number::Number;
 use crate::prelude::*;
 
-/// Checks each case's answer, and that the op's shape rule allows it.
+static REGISTRY: LazyLock<Registry> = LazyLock::new(|| {
+    let mut registry = Registry::new();
+    crate::register(&mut registry);
+    registry
+});
+
+/// Checks each case's answer, that the op's shape rule allows it, and that the op survives the
+/// case with any one input spoiled.
 #[track_caller]
 pub(crate) fn check(table: &str) {
     let (harness, mut bound, mut failures) =
         (Harness::new(crate::register), HashMap::new(), String::new());
+    let mut calls = Vec::new();
     for case in table.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
         let (call, expected) = case.split_once(" =>").map_or((case, ""), |(call, expected)| {
             (call, expected.trim_end_matches("# fixed").trim())
         });
         let (name, call) =
             call.split_once(" = ").filter(|_| call.starts_with('$')).unwrap_or(("", call));
-        let result = run(&harness, call, &bound);
+        let call = Call::parse(call, &bound);
+        let result = call.run(&harness);
         let is_right = match &result {
             Ok(outputs) if !name.is_empty() => bound.insert(name, outputs[0].clone()).is_none(),
             Ok(outputs) if expected.contains(' ') => {
@@ -45,54 +56,129 @@ pub(crate) fn check(table: &str) {
         if !is_right {
             failures += &format!("{case}\n    got {result:?}\n");
         }
+        calls.extend(result.is_ok().then_some(call));
+    }
+    for call in calls.iter().flat_map(Call::spoiled) {
+        let result =
+            catch_unwind(AssertUnwindSafe(|| Budget::new(1 << 20).scope(|| call.run(&harness))));
+        if result.as_ref().map_or(true, |result| {
+            result.as_ref().is_err_and(|error| error.code() == Code::Internal)
+        }) {
+            failures += &format!("{call:?}\n    got {result:?}\n");
+        }
     }
     assert!(failures.is_empty(), "\n{failures}");
 }
 
-fn run(harness: &Harness, call: &str, bound: &HashMap<&str, Tensor>) -> Result<Vec<Tensor>> {
-    let mut parts = call.split(" | ");
-    let head = parts.next().expect("a case has an op");
-    let (op, mut rest) = head.split_once(' ').unwrap_or((head, ""));
-    let (schema, mut attrs) = (OpSchema::builtin(op).expect("a known op"), Attrs::default());
-    while let Some((name, after)) = rest.trim_start().split_once('=') {
-        let mut values = serde_json::Deserializer::from_str(after).into_iter();
-        attrs.set(name, attribute(name, &values.next().expect("a value").expect("JSON")));
-        rest = &after[values.byte_offset()..];
-    }
-    let argument = |text: &str| {
-        text.split(" & ")
-            .filter(|&item| item != "-")
-            .map(|item| bound.get(item).cloned().unwrap_or_else(|| tensor(item)))
-            .collect()
-    };
-    let arguments: Vec<Vec<Tensor>> = parts.map(argument).collect();
-    schema.infer_attrs(
-        &arguments.iter().map(|list| list.iter().map(Tensor::dtype).collect()).collect::<Vec<_>>(),
-        &mut attrs,
-    )?;
-    let outputs = harness.run(op, attrs.clone(), arguments.concat())?;
-    check_shapes(&Operation::builtin(op, attrs)?, &arguments.concat(), &outputs)
-        .map_err(|error| error.with_code(Code::Internal))?;
-    Ok(outputs)
+#[derive(Clone, Debug)]
+struct Call<'a> {
+    op: &'a str,
+    attrs: Attrs,
+    inputs: Vec<Tensor>,
 }
 
-fn check_shapes(operation: &Operation, inputs: &[Tensor], outputs: &[Tensor]) -> Result<()> {
-    let mut registry = Registry::new();
-    crate::register(&mut registry);
-    let rule = registry
-        .spec(operation.op())
-        .and_then(|spec| spec.shape_rule())
-        .expect("every op has a shape rule");
-    let known =
-        inputs.iter().map(|input| Fact { shape: input.shape().into(), value: Some(input.clone()) });
-    for facts in [known.collect(), vec![Fact::default(); inputs.len()]] {
-        let claims = rule(&ShapeContext { operation, inputs: &facts.iter().collect::<Vec<_>>() })?;
-        ensure!(
-            claims.iter().zip(outputs).all(|(claim, output)| claim.accepts(output.shape())),
-            "the shape rule claims {claims:?} for {outputs:?}"
-        );
+impl<'a> Call<'a> {
+    fn parse(call: &'a str, bound: &HashMap<&str, Tensor>) -> Call<'a> {
+        let mut parts = call.split(" | ");
+        let head = parts.next().expect("a case has an op");
+        let ((op, mut rest), mut attrs) =
+            (head.split_once(' ').unwrap_or((head, "")), Attrs::default());
+        while let Some((name, after)) = rest.trim_start().split_once('=') {
+            let mut values = serde_json::Deserializer::from_str(after).into_iter();
+            attrs.set(name, attribute(name, &values.next().expect("a value").expect("JSON")));
+            rest = &after[values.byte_offset()..];
+        }
+        let item = |item| bound.get(item).cloned().unwrap_or_else(|| tensor(item));
+        let lists: Vec<Vec<Tensor>> = parts
+            .map(|list| list.split(" & ").filter(|&item| item != "-").map(item).collect())
+            .collect();
+        let types: Vec<_> =
+            lists.iter().map(|list| list.iter().map(Tensor::dtype).collect()).collect();
+        OpSchema::builtin(op)
+            .expect("a known op")
+            .infer_attrs(&types, &mut attrs)
+            .expect("all inputs");
+        Call { op, attrs, inputs: lists.concat() }
     }
-    Ok(())
+
+    /// The outputs; `INTERNAL` if they contradict the shape rule.
+    fn run(&self, harness: &Harness) -> Result<Vec<Tensor>> {
+        let operation = &Operation::builtin(self.op, self.attrs.clone())?;
+        let rule = REGISTRY.spec(self.op).and_then(|spec| spec.shape_rule()).expect("a shape rule");
+        let known = self
+            .inputs
+            .iter()
+            .map(|input| Fact { shape: input.shape().into(), value: Some(input.clone()) });
+        let claims = [known.collect(), vec![Fact::default(); self.inputs.len()]].map(|facts| {
+            rule(&ShapeContext { operation, inputs: &facts.iter().collect::<Vec<_>>() })
+        });
+        let outputs = harness.run(self.op, self.attrs.clone(), self.inputs.clone())?;
+        let holds = |claims: &Vec<PartialShape>| {
+            claims.iter().zip(&outputs).all(|(claim, output)| claim.accepts(output.shape()))
+        };
+        match claims.iter().find(|claims| !claims.as_ref().is_ok_and(holds)) {
+            Some(claims) => bail!(Internal, "the shape rule claims {claims:?} for {outputs:?}"),
+            None => Ok(outputs),
+        }
+    }
+
+    /// This call with one input or integer attribute changed, in each of many ways.
+    fn spoiled(&self) -> Vec<Call<'a>> {
+        let mut calls = Vec::new();
+        for (index, input) in self.inputs.iter().enumerate() {
+            for spoiled in spoil(input) {
+                calls.push(self.clone());
+                calls.last_mut().expect("just pushed").inputs[index] = spoiled;
+            }
+        }
+        for (name, _) in self.attrs.iter().filter(|(_, value)| matches!(value, AttrValue::Int(_))) {
+            calls.extend(
+                EXTREMES.map(|value| Call {
+                    attrs: self.attrs.clone().with(name, value),
+                    ..self.clone()
+                }),
+            );
+        }
+        calls
+    }
+}
+
+const EXTREMES: [i64; 7] = [i64::MIN, -1, 0, 1, i32::MAX as i64, 1 << 40, i64::MAX];
+
+/// Tensors of other ranks and sizes, with an extreme first or last number, or with cut strings.
+fn spoil(input: &Tensor) -> Vec<Tensor> {
+    let shape = input.shape();
+    let mut shapes = vec![
+        Shape::SCALAR,
+        [0].into(),
+        [1 << 40, 0].into(),
+        [0, 1 << 40].into(),
+        shape.inserted(0, 1),
+    ];
+    shapes.extend(
+        (0..shape.rank()).flat_map(|axis| {
+            [shape.with(axis, 0), shape.with(axis, shape[axis].saturating_sub(1))]
+        }),
+    );
+    let mut spoiled: Vec<_> = shapes.into_iter().map(|shape| input.view(0, shape)).collect();
+    if let Ok(values) = input.to_i64s() {
+        for (at, value) in [0, values.len().saturating_sub(1)]
+            .into_iter()
+            .flat_map(|at| EXTREMES.map(|value| (at, value)))
+        {
+            let changed: Vec<i64> = (0..values.len())
+                .map(|other| if other == at { value } else { values[other] })
+                .collect();
+            spoiled.push(Tensor::from_i64s(input.dtype(), shape, &changed));
+        }
+    }
+    spoiled
+        .extend((0..4).map(|quarters| {
+            map(input, |text: &Bytes| Ok(text.slice(..text.len() * quarters / 4)))
+        }));
+    spoiled.extend([f32::NAN, f32::INFINITY].map(|value| map(input, |_: &f32| Ok(value))));
+    spoiled.extend([f64::NAN, f64::INFINITY].map(|value| map(input, |_: &f64| Ok(value))));
+    spoiled.into_iter().flatten().collect()
 }
 
 fn attribute(name: &str, value: &Value) -> AttrValue {

@@ -37,7 +37,8 @@ pub(crate) fn register(registry: &mut Registry) {
 
 /// Combines two tensors in row-major order, in which a missing entry is zero.
 fn merge<T: Number>(ctx: &Context<'_>) -> Result<Vec<Tensor>> {
-    let (a, b) = (Sparse::input(ctx, 0)?, Sparse::input(ctx, 3)?);
+    let read = if ctx.operation().op() == "SparseAdd" { Sparse::input } else { Sparse::bounded };
+    let (a, b) = (read(ctx, 0)?, read(ctx, 3)?);
     a.check_rank_at_least(1)?;
     ensure!(
         a.shape == b.shape,

@@ -205,7 +205,7 @@ fn concatenate(inputs: &[Sparse<'_>], axis: i64) -> Result<Vec<Tensor>> {
 }
 
 fn split(ctx: &Context<'_>) -> Result<Vec<Tensor>> {
-    let (input, count) = (Sparse::input(ctx, 1)?, ctx.num_outputs() as i64 / 3);
+    let (input, count) = (Sparse::bounded(ctx, 1)?, ctx.num_outputs() as i64 / 3);
     let axis = resolve_axis(ctx.scalar_input(0)?, input.rank())?;
     let whole = input.shape[axis];
     ensure!(

@@ -41,6 +41,11 @@ impl<'a> Indices<'a> {
                 indices.shape()
             );
         };
+        ensure!(
+            rank <= Shape::MAX_RANK && (rank > 0 || len <= 1),
+            "no sparse tensor has indices of shape {}",
+            indices.shape()
+        );
         Ok(Indices { flat: indices.as_slice()?, len, rank })
     }
 

@@ -132,7 +132,10 @@ impl Store for Map {
         if !self.is_ready {
             bail!(Aborted, "HashTable is not initialized.");
         }
-        Ok(vec![self.keys.rows(0..self.len())?, self.values.rows(0..self.len())?])
+        // The order is unspecified. Newest first is what TensorFlow's small tables mostly give.
+        let rows: Vec<usize> = (0..self.len()).rev().collect();
+        let values = take_rows(&self.values, self.signature.value_shape.elements()?, &rows, None)?;
+        Ok(vec![take(&self.keys, &rows)?, values.reshape(self.values.shape().with(0, rows.len()))?])
     }
 
     fn import(&mut self, keys: &Tensor, values: &Tensor) -> Result<()> {
