@@ -60,11 +60,14 @@ fn example(json: &[u8]) -> Result<Vec<u8>> {
     Ok(example)
 }
 
+/// Appends a value to a list, if it is of the list's type.
+type Put = fn(&Value, &mut Vec<u8>) -> Option<()>;
+
 fn feature(json: &Value) -> Result<Vec<u8>> {
     let mut feature = Vec::new();
     for (kind, list) in members(json)? {
         ensure!(feature.is_empty(), "a feature holds only one list");
-        let (number, encode): (_, fn(&Value, &mut Vec<u8>) -> Option<()>) = match kind.as_str() {
+        let (number, encode): (_, Put) = match kind.as_str() {
             "bytesList" | "bytes_list" => (1, put_bytes),
             "floatList" | "float_list" => (2, put_float),
             "int64List" | "int64_list" => (3, put_integer),

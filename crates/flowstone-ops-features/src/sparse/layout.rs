@@ -100,13 +100,23 @@ fn to_dense(ctx: &Context<'_>, validate: bool) -> Result<Tensor> {
     }
     let mut output = Tensor::scratch(values.dtype(), shape)?;
     dispatch!(values.dtype(), cell, T => {
-        let (output, values) = (output.cells_mut::<T>()?, values.cells::<T>()?);
-        output.fill(default.cells::<T>()?[0].clone());
-        for (entry, index) in indices.iter().enumerate() {
-            output[position(index, &sizes)] = values[entry.min(values.len() - 1)].clone();
-        }
+        scatter::<T>(output.cells_mut()?, &default.cells()?[0], values.cells()?, indices, &sizes)
     });
     Ok(output)
+}
+
+/// A single value serves every index.
+fn scatter<T: Clone>(
+    output: &mut [T],
+    default: &T,
+    values: &[T],
+    indices: Indices<'_>,
+    shape: &[i64],
+) {
+    output.fill(default.clone());
+    for (index, value) in indices.iter().zip(values.iter().cycle()) {
+        output[position(index, shape)] = value.clone();
+    }
 }
 
 /// The indices and values in row-major order.
