@@ -17,6 +17,7 @@ mod graph;
 mod import;
 mod messages;
 mod operation;
+mod partial;
 mod saved_model;
 mod session;
 mod set_attr;

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use flowstone_formats::{Message, decode_message, proto};
 use flowstone_runtime::{Effects, FileAccess, RunOptions, Session, SessionOptions, Trace};
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::messages::RunMetadata;
+use crate::partial::PartialRuns;
 use crate::prelude::*;
 
 #[derive(Default)]
@@ -18,6 +20,7 @@ pub(crate) struct TF_SessionOptions {
 pub(crate) struct TF_Session {
     pub(crate) session: Session,
     pub(crate) graph: Arc<TF_Graph>,
+    pub(crate) partial_runs: Mutex<PartialRuns>,
 }
 
 /// The feeds, fetches or targets of a run, which seldom need the heap.
@@ -33,7 +36,7 @@ impl TF_SessionOptions {
         options.timeout = timeout(self.config.operation_timeout_in_ms);
         options.files = FileAccess::unrestricted();
         let session = Session::over(graph.shared.clone(), flowstone::registry(), options)?;
-        Ok(Box::new(TF_Session { session, graph }))
+        Ok(Box::new(TF_Session { session, graph, partial_runs: Mutex::default() }))
     }
 }
 
@@ -116,7 +119,7 @@ extern "C" fn TF_DeleteSession(session: Option<Box<TF_Session>>, status: Status<
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn TF_SessionRun(
-    TF_Session { session, graph }: &TF_Session,
+    TF_Session { session, graph, .. }: &TF_Session,
     options: Option<&TF_Buffer>,
     inputs: *const TF_Output<'_>,
     input_values: *const Option<&TF_Tensor>,
