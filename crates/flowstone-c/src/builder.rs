@@ -1,4 +1,6 @@
-//! Adding nodes: one at a time, or the gradients of some.
+//! Adding a node.
+
+use flowstone_graph::{Node, Operation};
 
 use crate::prelude::*;
 
@@ -19,6 +21,33 @@ fn check_name(name: &str) -> Result<()> {
     let legal = !name.is_empty() && !name.starts_with('^') && !name.contains(':');
     ensure!(legal, "Illegal node name '{name}'");
     Ok(())
+}
+
+impl<'g> Description<'g> {
+    fn finish(self) -> Result<&'g TF_Operation> {
+        let Description { graph: owner, op, name, device, arguments, controls, mut attrs } = self;
+        check_name(&name)?;
+        let mut graph = owner.shared.write();
+        let Some(schema) = graph.library().schema(&op).cloned() else {
+            bail!(InvalidArgument, "Op type not registered '{op}'");
+        };
+        let dtype = |&input| graph.dtype(owner.output_id(input)?);
+        let dtypes = arguments.iter().map(|list| list.iter().map(dtype).collect());
+        schema.infer_attrs(&dtypes.collect::<Result<Vec<_>>>()?, &mut attrs)?;
+        let node = Node {
+            name: name.into(),
+            device,
+            operation: Operation::new(schema, attrs)?.into(),
+            inputs: owner.output_ids(&arguments.concat())?,
+            controls: owner.node_ids(&controls)?,
+        };
+        // Nodes cannot be removed, so shapes are checked first.
+        let (mut shapes, registry) = (owner.shapes.lock(), flowstone::registry());
+        shapes.update(&graph, &registry);
+        shapes.check(&node, &registry)?;
+        let id = graph.push(node)?;
+        Ok(owner.operation(&graph, id))
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -73,18 +102,6 @@ extern "C" fn TF_FinishOperation<'g>(
     node: Box<Description<'g>>,
     status: Status<'_>,
 ) -> Option<&'g TF_Operation> {
-    report(status, || {
-        let Description { graph: owner, op, name, device, arguments, controls, attrs } = *node;
-        let mut graph = owner.shared.write();
-        let add = || {
-            check_name(&name)?;
-            let mut builder = graph.op(&op).name(&name).device(device).attrs(&attrs);
-            for argument in &arguments {
-                builder = builder.input_list(owner.output_ids::<Vec<_>>(argument)?);
-            }
-            builder.after(owner.node_ids::<Vec<_>>(&controls)?).finish()
-        };
-        let id = add().map_err(|error| error.at_node(&name))?;
-        Ok(Some(owner.operation(&graph, id)))
-    })
+    let name = node.name.clone();
+    report(status, || node.finish().map(Some).map_err(|error| error.at_node(&name)))
 }

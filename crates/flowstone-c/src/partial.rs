@@ -32,47 +32,89 @@ fn needed(graph: &Graph, roots: Vec<NodeId>, fed: impl Fn(Output) -> bool) -> BT
 }
 
 impl PartialRun {
-    fn new(graph: &Graph, feeds: BTreeSet<Output>, fetches: BTreeSet<Output>, targets: BTreeSet<NodeId>) -> Result<PartialRun> {
+    fn new(
+        graph: &Graph,
+        feeds: BTreeSet<Output>,
+        fetches: BTreeSet<Output>,
+        targets: BTreeSet<NodeId>,
+    ) -> Result<PartialRun> {
         feeds.union(&fetches).try_for_each(|&output| graph.output_type(output).map(drop))?;
-        let roots = fetches.difference(&feeds).map(|fetch| fetch.node).chain(targets.iter().copied());
+        let roots =
+            fetches.difference(&feeds).map(|fetch| fetch.node).chain(targets.iter().copied());
         let nodes = needed(graph, roots.collect(), |output| feeds.contains(&output));
-        if let Some(&id) = nodes.iter().find(|&&id| matches!(graph[id].op(), "Switch" | "RefSwitch")) {
-            bail!(Unimplemented, "a partial run cannot hold V1 control flow, as at '{}'", graph[id].name);
+        if let Some(&id) =
+            nodes.iter().find(|&&id| matches!(graph[id].op(), "Switch" | "RefSwitch"))
+        {
+            bail!(
+                Unimplemented,
+                "a partial run cannot hold V1 control flow, as at '{}'",
+                graph[id].name
+            );
         }
         let has_run = nodes.into_iter().map(|id| (id, false)).collect();
         Ok(PartialRun { feeds, fetches, targets, has_run, known: BTreeMap::new() })
     }
 
     /// Marks the nodes of a step as run, and gives the tensors of theirs that are wanted.
-    fn advance(&mut self, session: &Session, fetches: &[Output], targets: &[NodeId]) -> Result<Vec<Output>> {
+    fn advance(
+        &mut self,
+        session: &Session,
+        fetches: &[Output],
+        targets: &[NodeId],
+    ) -> Result<Vec<Output>> {
         let graph = session.graph().read();
-        let is_fed = |output: Output| self.known.contains_key(&output) || self.feeds.contains(&output);
+        let is_fed =
+            |output: Output| self.known.contains_key(&output) || self.feeds.contains(&output);
         let roots = fetches.iter().filter(|&&fetch| !is_fed(fetch)).map(|fetch| fetch.node);
         let now = needed(&graph, roots.chain(targets.iter().copied()).collect(), is_fed);
         let mut read = now.iter().flat_map(|&id| &graph[id].inputs).chain(fetches);
         if let Some(&unfed) = read.find(|input| self.feeds.contains(input)) {
-            bail!(InvalidArgument, "this step needs '{}', which has not been fed", graph.output_name(unfed));
+            bail!(
+                InvalidArgument,
+                "this step needs '{}', which has not been fed",
+                graph.output_name(unfed)
+            );
         }
         // A reference or a control edge cannot be fed, so its source runs again.
         let repeats = |node: &flowstone_graph::Node| {
-            node.op().starts_with("Variable") || session.registry().effects(node.op()) == Effects::Pure
+            node.op().starts_with("Variable")
+                || session.registry().effects(node.op()) == Effects::Pure
         };
         if let Some(&id) = now.iter().find(|&&id| self.has_run[&id] && !repeats(&graph[id])) {
-            bail!(Unimplemented, "two steps of a partial run cannot both wait for '{}'", graph[id].name);
+            bail!(
+                Unimplemented,
+                "two steps of a partial run cannot both wait for '{}'",
+                graph[id].name
+            );
         }
         let later = self.has_run.iter().filter(|&(id, &ran)| !ran && !now.contains(id));
-        let by_value = |input: &&Output| graph[input.node].output_types().get(input.index as usize).is_some_and(|edge| !edge.is_ref);
+        let by_value = |input: &&Output| {
+            graph[input.node]
+                .output_types()
+                .get(input.index as usize)
+                .is_some_and(|edge| !edge.is_ref)
+        };
         let read_later = later.flat_map(|(&id, _)| &graph[id].inputs).filter(by_value);
         let wanted = read_later.chain(&self.fetches).chain(fetches).copied();
-        let wanted: BTreeSet<_> = wanted.filter(|&output| now.contains(&output.node) && !is_fed(output)).collect();
+        let wanted: BTreeSet<_> =
+            wanted.filter(|&output| now.contains(&output.node) && !is_fed(output)).collect();
         self.has_run.extend(now.into_iter().map(|id| (id, true)));
         Ok(wanted.into_iter().collect())
     }
 
-    fn step(&mut self, session: &Session, feeds: Vec<(Output, Tensor)>, fetches: &[Output], mut targets: Vec<NodeId>) -> Result<Vec<Tensor>> {
+    fn step(
+        &mut self,
+        session: &Session,
+        feeds: Vec<(Output, Tensor)>,
+        fetches: &[Output],
+        mut targets: Vec<NodeId>,
+    ) -> Result<Vec<Tensor>> {
         let undeclared = |kind: &str, node: NodeId| {
             let name = session.graph().read()[node].name.clone();
-            error!(InvalidArgument, "the {kind} '{name}' was not declared for this partial run, or was used already")
+            error!(
+                InvalidArgument,
+                "the {kind} '{name}' was not declared for this partial run, or was used already"
+            )
         };
         for (feed, value) in feeds {
             self.feeds.take(&feed).ok_or_else(|| undeclared("feed", feed.node))?;
@@ -93,7 +135,11 @@ impl PartialRun {
         if !wanted.is_empty() || !targets.is_empty() {
             let (names, values): (Vec<_>, _) = self.known.clone().into_iter().unzip();
             let plan = session.prepare(&names, &wanted, &targets)?;
-            self.known.extend(wanted.into_iter().zip(session.run_plan(&plan, values, &RunOptions::default())?));
+            self.known.extend(wanted.into_iter().zip(session.run_plan(
+                &plan,
+                values,
+                &RunOptions::default(),
+            )?));
         }
         Ok(fetches.iter().map(|fetch| self.known[fetch].clone()).collect())
     }
@@ -146,11 +192,16 @@ unsafe extern "C" fn TF_SessionPRun(
     report(status, || {
         fill(output_values, output_count, std::iter::repeat_with(|| None));
         let feeds: Vec<_> = graph.output_ids(slice(inputs, input_count))?;
-        let feeds = feeds.into_iter().zip(feed_values(slice(input_values, input_count), true)?).collect();
+        let feeds =
+            feeds.into_iter().zip(feed_values(slice(input_values, input_count), true)?).collect();
         let fetches: Vec<_> = graph.output_ids(slice(outputs, output_count))?;
         let targets = graph.node_ids(slice(targets, target_count))?;
         let Some(run) = partial_runs.lock().open.get(&*handle.get()).cloned() else {
-            bail!(InvalidArgument, "the partial run '{}' is over, or was never set up", handle.get());
+            bail!(
+                InvalidArgument,
+                "the partial run '{}' is over, or was never set up",
+                handle.get()
+            );
         };
         let mut run = run.lock();
         let results = run.step(session, feeds, &fetches, targets);

@@ -19,6 +19,8 @@ static TF_Status* status;
 #define OK() CHECK(TF_GetCode(status) == TF_OK)
 #define FAILS(code) CHECK(TF_GetCode(status) == (code))
 
+static int is_flowstone(void) { return strstr(TF_Version(), "flowstone") != NULL; }
+
 static TF_Tensor* floats(int64_t length, float value) {
   TF_Tensor* tensor = TF_AllocateTensor(TF_FLOAT, &length, 1, length * sizeof(float));
   for (int64_t i = 0; i < length; i++) ((float*)TF_TensorData(tensor))[i] = value;
@@ -130,7 +132,7 @@ static void a_variable_does_not_follow_the_callers_memory(TF_Graph* graph) {
   data[0] = 5;
   TF_Tensor* read = run(session, x, NULL, v);
   CHECK(*(float*)TF_TensorData(read) == 1);
-  *(float*)TF_TensorData(read) = 7;
+  if (is_flowstone()) *(float*)TF_TensorData(read) = 7; /* TensorFlow gives the variable itself */
   CHECK(take(run(session, x, NULL, v)) == 1);
   TF_DeleteTensor(read);
   TF_DeleteTensor(value);
@@ -150,8 +152,10 @@ static void the_callers_memory_is_freed_once(TF_Graph* graph) {
   TF_TensorBitcastFrom(value, TF_FLOAT, value, square, 2, status);
   CHECK(TF_NumDims(value) == 2 && TF_Dim(value, 1) == 100 && TF_TensorElementCount(value) == 1000);
   TF_Output x = placeholder(graph, "x");
+  TF_OperationDescription* identity = TF_NewOperation(graph, "Identity", "same");
+  TF_AddInput(identity, x);
   TF_Session* session = new_session(graph);
-  TF_Tensor* same = run(session, x, value, x);
+  TF_Tensor* same = run(session, x, value, finish(identity));
   TF_DeleteTensor(value);
   CHECK(take(same) == 0 && calls == 1);
   CHECK(!TF_NewTensor(TF_FLOAT, &length, 1, calloc(1, 4), 4, count_call, &calls) && calls == 2);
@@ -185,7 +189,7 @@ static void strings_cross_in_both_directions(TF_Graph* graph) {
 static void a_wrong_node_is_refused_and_leaves_nothing(TF_Graph* graph) {
   TF_Output two = constant(graph, "two", floats(2, 0)), three = constant(graph, "three", floats(3, 0));
   CHECK(!TF_FinishOperation(TF_NewOperation(graph, "Mystery", "a"), status));
-  FAILS(TF_NOT_FOUND);
+  FAILS(TF_INVALID_ARGUMENT);
   CHECK(!TF_FinishOperation(TF_NewOperation(graph, "Add", "a"), status));
   FAILS(TF_INVALID_ARGUMENT);
   CHECK(!TF_FinishOperation(TF_NewOperation(graph, "NoOp", "two"), status));
@@ -238,13 +242,13 @@ static void edges_and_attributes_read_back(TF_Graph* graph) {
   CHECK(about.is_list && about.list_size == 2 && about.type == TF_ATTR_STRING && about.total_size == 5);
   char text[5];
   void* starts[2];
-  TF_OperationGetAttrStringList(sum, "_words", starts, lengths, 2, text, 4, status);
-  FAILS(TF_INVALID_ARGUMENT);
   TF_OperationGetAttrStringList(sum, "_words", starts, lengths, 2, text, 5, status);
   CHECK(!memcmp(text, "abcde", 5) && starts[1] == text + 2 && lengths[1] == 3);
   int64_t sizes[2], *first[2];
   TF_OperationGetAttrShapeList(sum, "_shapes", first, ranks, 2, sizes, 2, status);
   CHECK(ranks[0] == 2 && ranks[1] == -1 && first[0][0] == 4 && first[0][1] == -1);
+  TF_OperationGetAttrStringList(sum, "_words", starts, lengths, 2, text, 4, status);
+  FAILS(TF_INVALID_ARGUMENT);
   TF_OperationGetAttrInt(sum, "T", sizes, status);
   FAILS(TF_INVALID_ARGUMENT);
 }
@@ -395,7 +399,7 @@ static void eager_ops_share_variables_and_functions(TF_Graph* unused) {
 
 /* TensorFlow would crash, or load a plug-in. */
 static void what_cannot_work_says_why(TF_Graph* graph) {
-  if (!strstr(TF_Version(), "flowstone")) return;
+  if (!is_flowstone()) return;
   TF_Graph* other = TF_NewGraph();
   TF_Output missing = {TF_GraphOperationByName(graph, "missing"), 0};
   TF_Session* session = new_session(graph);

@@ -53,9 +53,24 @@ impl Shapes {
         Ok(())
     }
 
+    /// Fails if a node that is not in the graph yet would have an [error](Shapes::error).
+    pub fn check(&self, node: &Node, registry: &Registry) -> Result<()> {
+        self.by_rule(node, registry).map(drop)
+    }
+
+    fn by_rule(&self, node: &Node, registry: &Registry) -> Result<Vec<PartialShape>> {
+        let rule = registry.spec(node.op()).and_then(|spec| spec.shape);
+        let Some(rule) = rule.filter(|_| node.check().is_ok()) else { return Ok(vec![]) };
+        let inputs: Vec<_> = node.inputs.iter().map(|&input| self.fact(input)).collect();
+        exec::shielded(|| rule(&ShapeContext { operation: node, inputs: &inputs }))
+    }
+
     /// Infers the shapes of the nodes that the graph has gained.
     pub fn update(&mut self, graph: &Graph, registry: &Arc<Registry>) {
         let first = self.facts.len().min(graph.len());
+        if first == graph.len() {
+            return;
+        }
         self.facts.resize(graph.len(), Vec::new());
         let id = |index: usize| NodeId((first + index) as u32);
         let count = graph.len() - first;
@@ -79,16 +94,9 @@ impl Shapes {
     ) {
         let node = &graph[id];
         let mut facts = vec![Fact::default(); node.output_types().len()];
-        let rule =
-            registry.spec(node.op()).and_then(|spec| spec.shape).filter(|_| node.check().is_ok());
-        if let Some(rule) = rule {
-            let inputs: Vec<_> = node.inputs.iter().map(|&input| self.fact(input)).collect();
-            match exec::shielded(|| rule(&ShapeContext { operation: node, inputs: &inputs })) {
-                Ok(shapes) => {
-                    facts.iter_mut().zip(shapes).for_each(|(fact, shape)| fact.shape = shape)
-                }
-                Err(error) => _ = self.errors.insert(id, error.at_node(&node.name)),
-            }
+        match self.by_rule(node, registry) {
+            Ok(shapes) => facts.iter_mut().zip(shapes).for_each(|(fact, shape)| fact.shape = shape),
+            Err(error) => _ = self.errors.insert(id, error.at_node(&node.name)),
         }
         let recorded = ["_output_shapes", "output_shapes"].into_iter().filter(|&attr| {
             attr == "_output_shapes"

@@ -39,6 +39,11 @@ impl ModelFiles {
         Ok(())
     }
 
+    /// The prefix of the checkpoint that a prefix, one of its files, or its folder names.
+    pub fn find_checkpoint(path: &Path) -> Result<PathBuf> {
+        find_checkpoint(path)
+    }
+
     /// The file that holds the graph.
     pub fn file(&self) -> &Path {
         &self.location.file
@@ -200,7 +205,7 @@ impl ModelFiles {
     }
 
     /// For each asset, the tensor that takes its path, and that path.
-    pub(super) fn assets(
+    pub fn assets(
         &self,
         session: &Session,
         meta: &MetaGraph,

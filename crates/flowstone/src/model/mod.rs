@@ -284,6 +284,12 @@ impl Model {
         &self.meta
     }
 
+    /// The files that its graph may touch.
+    #[doc(hidden)]
+    pub fn access(&self) -> &FileAccess {
+        &self.access
+    }
+
     /// Where it came from.
     #[doc(hidden)]
     pub fn files(&self) -> &ModelFiles {

@@ -1,0 +1,28 @@
+"""Run TensorFlow graphs without TensorFlow.
+
+    model = flowstone.load("saved_model")
+    outputs = model.signatures["serving_default"](x=array)
+"""
+
+from flowstone import _native, errors
+from flowstone._graph import Graph, TensorSpec
+from flowstone._model import Model, Signature, load
+from flowstone._queues import Queue, QueueRunner, QueueRunners
+from flowstone._session import Metrics, QueueMetrics, RunOptions, Session
+
+__version__ = _native.VERSION
+__all__ = [
+    "Graph",
+    "Metrics",
+    "Model",
+    "Queue",
+    "QueueMetrics",
+    "QueueRunner",
+    "QueueRunners",
+    "RunOptions",
+    "Session",
+    "Signature",
+    "TensorSpec",
+    "errors",
+    "load",
+]

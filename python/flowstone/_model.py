@@ -1,0 +1,165 @@
+"""Models and their signatures, in the manner of `tf.saved_model.load`."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from flowstone import _native
+from flowstone._convert import wrong
+from flowstone._graph import TensorSpec, make_spec
+from flowstone._session import Session, Settings, StrPath
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Signature:
+    """One way to run a model: call it with its `inputs` by key, and get its `outputs` by key."""
+
+    def __init__(self, session: Session, parts: _native.SignatureParts) -> None:
+        inputs, outputs, self._defaults = parts
+        self.inputs: Mapping[str, TensorSpec] = {key: make_spec(s) for key, s in inputs.items()}
+        self.outputs: Mapping[str, TensorSpec] = {key: make_spec(s) for key, s in outputs.items()}
+        self._session = session
+        # A signature may leave the index off, which to a session would mean the node.
+        self._fetches = [s.name if ":" in s.name else f"{s.name}:0" for s in self.outputs.values()]
+
+    def __call__(self, /, *only_input: object, **inputs: object) -> dict[str, NDArray[Any]]:
+        """Runs the model. The inputs may also be given as one dict, and a sole input by itself."""
+        if only_input:
+            inputs = self._with_keys(only_input, inputs)
+        if inputs.keys() != self.inputs.keys():
+            inputs = self._defaults | inputs
+            self._check_keys(inputs)
+        feeds = {self.inputs[key].name: value for key, value in inputs.items()}
+        values = self._session._native.run(self._fetches, feeds, None, False)
+        return dict(zip(self.outputs, values, strict=True))
+
+    def _with_keys(self, values: tuple[object, ...], keyed: dict[str, object]) -> dict[str, object]:
+        if len(values) == 1 and not keyed:
+            if isinstance(values[0], Mapping):
+                return dict(values[0])
+            if len(self.inputs) == 1:
+                return dict.fromkeys(self.inputs, values[0])
+        raise wrong(f"pass the inputs by key: the signature takes {list(self.inputs)}")
+
+    def _check_keys(self, given: Mapping[str, object]) -> None:
+        missing = [f"'{key}' is missing" for key in self.inputs if key not in given]
+        unknown = [f"'{key}' is unknown" for key in given if key not in self.inputs]
+        if missing or unknown:
+            problems = ", ".join(unknown + missing)
+            raise wrong(f"the signature takes {list(self.inputs)}, but {problems}")
+
+    def __repr__(self) -> str:
+        def listed(specs: Mapping[str, TensorSpec]) -> str:
+            return ", ".join(f"{key}: {spec.dtype} {spec.shape}" for key, spec in specs.items())
+
+        return f"<Signature ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
+
+
+class Bundle(NamedTuple):
+    """All that another process needs to load a model."""
+
+    files: dict[str, bytes]
+    entry: str
+    settings: Settings
+    default: _native.SignatureParts | None
+
+
+class Model:
+    """A model from `load`. Calling it calls its default signature, and threads may share it.
+
+    Its pickle holds the graph, the assets and the current values of the variables, so the
+    original files are not needed where it is read.
+    """
+
+    def __init__(self, session: Session, default: _native.SignatureParts | None) -> None:
+        declared = session._native.signatures().items()
+        #: For other tensors and targets, queues, gradients, checkpoints and metrics.
+        self.session = session
+        #: The signatures that the model declares, by name. Only SavedModels have any.
+        self.signatures: Mapping[str, Signature] = MappingProxyType(
+            {name: Signature(session, parts) for name, parts in declared}
+        )
+        self._default_parts = default
+        self._default = default and Signature(session, default)
+
+    @property
+    def default_signature(self) -> Signature:
+        """`serving_default`, or the only signature, or else the likely inputs and outputs."""
+        if self._default is None:
+            raise wrong(f"choose one of the signatures {list(self.signatures)}")
+        return self._default
+
+    def __call__(self, /, *only_input: object, **inputs: object) -> dict[str, NDArray[Any]]:
+        return self.default_signature(*only_input, **inputs)
+
+    def __reduce__(self) -> tuple[object, tuple[Bundle]]:
+        return unpack, (pack(self),)
+
+
+def load(
+    path: StrPath,
+    tags: str | Iterable[str] | None = None,
+    *,
+    checkpoint: StrPath | None = None,
+    threads: int = 0,
+    timeout: float | None = None,
+    memory_limit: int | None = None,
+    allow_read: StrPath | Iterable[StrPath] = (),
+    allow_write: StrPath | Iterable[StrPath] = (),
+) -> Model:
+    """Loads a SavedModel, a frozen graph, or a checkpoint with its `.meta` file.
+
+    The other arguments are those of `Session`.
+    """
+    session = Session(
+        os.fsdecode(path),
+        tags=tags,
+        checkpoint=checkpoint,
+        threads=threads,
+        timeout=timeout,
+        memory_limit=memory_limit,
+        allow_read=allow_read,
+        allow_write=allow_write,
+    )
+    return Model(session, session._native.default_signature())
+
+
+def pack(model: Model) -> Bundle:
+    import tempfile
+    from pathlib import Path
+
+    with tempfile.TemporaryDirectory(prefix="flowstone-") as folder:
+        entry = model.session._native.export(folder)
+        paths = (path for path in Path(folder).rglob("*") if path.is_file())
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    return Bundle(files, entry, model.session._settings, model._default_parts)
+
+
+def unpack(bundle: Bundle) -> Model:
+    import shutil
+    import tempfile
+    from pathlib import Path
+
+    folder, owner = Path(tempfile.mkdtemp(prefix="flowstone-")), os.getpid()
+    try:
+        for name, contents in bundle.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(contents)
+        session = Session(folder / bundle.entry, **bundle.settings._asdict())
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    # Only assets are read again, by runs or by the next pickle.
+    own = [name for name in bundle.files if name.startswith(("variables/", "model.", "saved_model."))]
+    if len(own) == len(bundle.files):
+        shutil.rmtree(folder)
+    else:
+        # A forked child shares the folder, and leaves it to its parent.
+        weakref.finalize(session, lambda: os.getpid() == owner and shutil.rmtree(folder, True))
+    return Model(session, bundle.default)
