@@ -27,7 +27,7 @@ static void classify(TF_Session* session, TF_Graph* graph, TF_Status* status) {
 
   /* `flowstone inspect MODEL` lists these names. */
   TF_Output input = {TF_GraphOperationByName(graph, "serving_default_image"), 0};
-  TF_Output output = {TF_GraphOperationByName(graph, "StatefulPartitionedCall"), 0};
+  TF_Output output = {TF_GraphOperationByName(graph, "StatefulPartitionedCall"), 1};
   TF_Tensor* result;
   TF_SessionRun(session, NULL, &input, &image, 1, &output, &result, 1, NULL, 0, NULL, status);
   if (TF_GetCode(status) == TF_OK) {

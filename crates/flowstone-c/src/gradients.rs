@@ -25,10 +25,17 @@ unsafe extern "C" fn TF_AddGradientsWithPrefix<'g>(
         let mut graph = owner.shared.write();
         let wanted = if prefix.is_null() { "gradients".into() } else { prefix.get() };
         let scope = unused_scope(&graph, &wanted);
-        ensure!(prefix.is_null() || scope == wanted, "prefix [{wanted}] conflicts with a node's name");
+        ensure!(
+            prefix.is_null() || scope == wanted,
+            "prefix [{wanted}] conflicts with a node's name"
+        );
         let gradients = Gradients::new().seeds(&seeds).prefix(&scope).add(&mut graph, &ys, &xs)?;
         let none = TF_Output { operation: None, index: -1 };
-        Ok(fill(out, x_count, gradients.iter().map(|found| found.map_or(none, |id| owner.output(&graph, id)))))
+        Ok(fill(
+            out,
+            x_count,
+            gradients.iter().map(|found| found.map_or(none, |id| owner.output(&graph, id))),
+        ))
     });
 }
 

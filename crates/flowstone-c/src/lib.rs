@@ -13,6 +13,7 @@ mod eager;
 mod ffi;
 mod function;
 mod get_attr;
+mod gradients;
 mod graph;
 mod import;
 mod messages;

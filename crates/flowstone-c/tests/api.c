@@ -319,10 +319,10 @@ static void gradients_are_weighted(TF_Graph* graph) {
   TF_AddGradientsWithPrefix(graph, "slopes", &y, 1, &x, 1, &weight, status, &slope);
   OK();
   CHECK(!strncmp(TF_OperationName(slope.oper), "slopes/", 7) && evaluate(graph, x, 3, slope) == 60);
-  TF_AddGradientsWithPrefix(graph, "slopes", &y, 1, &x, 1, NULL, status, &slope);
-  FAILS(TF_INVALID_ARGUMENT);
   for (int i = 0; i < 2; i++) TF_AddGradients(graph, &y, 1, &x, 1, NULL, status, &slope);
   CHECK(evaluate(graph, x, 3, slope) == 6);
+  TF_AddGradientsWithPrefix(graph, "slopes", &y, 1, &x, 1, NULL, status, &slope);
+  FAILS(TF_INVALID_ARGUMENT);
 }
 
 static void a_partial_run_draws_once(TF_Graph* graph) {
@@ -432,6 +432,7 @@ int main(void) {
   status = TF_NewStatus();
   for (size_t i = 0; i < count; i++) {
     TF_Graph* graph = TF_NewGraph();
+    TF_SetStatus(status, TF_OK, "");
     tests[i](graph);
     TF_DeleteGraph(graph);
   }

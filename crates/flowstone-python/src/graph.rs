@@ -124,6 +124,26 @@ impl Graph {
         Ok(spec(graph.output_name(output), graph.dtype(output)?, &shapes.fact(output).shape))
     }
 
+    fn gradients(
+        &self,
+        py: Python<'_>,
+        ys: Vec<String>,
+        xs: Vec<String>,
+        seeds: Option<Vec<String>>,
+    ) -> Outcome<Vec<Option<String>>> {
+        py.detach(|| {
+            let graph = &mut *self.shared.write();
+            let named = |names| outputs(graph, names).map_err(Failure::Argument);
+            let (ys, xs) = (named(&ys)?, named(&xs)?);
+            let seeds = match &seeds {
+                Some(seeds) => named(seeds)?.into_iter().map(Some).collect(),
+                None => vec![None; ys.len()],
+            };
+            let added = flowstone::Gradients::new().seeds(&seeds).add(graph, &ys, &xs)?;
+            Ok(added.into_iter().map(|output| Some(graph.output_name(output?))).collect())
+        })
+    }
+
     fn add(
         &self,
         op: &str,

@@ -9,13 +9,14 @@ mod array;
 mod errors;
 mod graph;
 mod interrupt;
+mod queues;
 mod saving;
 mod session;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::{array::Opaque, graph::Graph, session::Session};
+    use crate::{array::Opaque, graph::Graph, queues::Queue, session::Session};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -26,7 +26,13 @@ impl Queue {
         self.queue.dtypes().iter().map(|dtype| dtype.name()).collect()
     }
 
-    fn put(&self, py: Python<'_>, components: Vec<Bound<'_, PyAny>>, many: bool, timeout: Option<f64>) -> Outcome<()> {
+    fn put(
+        &self,
+        py: Python<'_>,
+        components: Vec<Bound<'_, PyAny>>,
+        many: bool,
+        timeout: Option<f64>,
+    ) -> Outcome<()> {
         let typed = components.iter().zip(self.queue.dtypes());
         let lent = typed.map(|(value, &dtype)| to_tensor(value, dtype, &self.name));
         let lent = lent.collect::<Outcome<Vec<_>>>()?;
@@ -52,9 +58,17 @@ impl Queue {
                 Some(count) if whole => queue.dequeue_whole_batch(count),
                 Some(count) => queue.dequeue_batch(count),
             };
-            taken?.map(|components| components.into_iter().map(exportable).collect::<Result<Vec<_>>>()).transpose()
+            taken?
+                .map(|components| {
+                    components.into_iter().map(exportable).collect::<Result<Vec<_>>>()
+                })
+                .transpose()
         })?;
-        taken.map(|components| components.into_iter().map(|value| to_python(py, value, true)).collect()).transpose()
+        taken
+            .map(|components| {
+                components.into_iter().map(|value| to_python(py, value, true)).collect()
+            })
+            .transpose()
     }
 
     fn size(&self) -> usize {

@@ -122,9 +122,23 @@ impl<T> Queue<T> {
     /// The next `count` elements as the rows of one tensor for each component; fewer once the queue
     /// is closed, and nothing once it is empty too.
     pub fn dequeue_batch(&self, count: usize) -> Result<Option<Vec<Tensor>>> {
+        self.take_batch("QueueDequeueUpToV2", count)
+    }
+
+    /// Like [`Queue::dequeue_batch`], but a last batch that is too small stays in the queue.
+    pub fn dequeue_whole_batch(&self, count: usize) -> Result<Option<Vec<Tensor>>> {
+        self.take_batch("QueueDequeueManyV2", count)
+    }
+
+    /// The type of each component.
+    pub fn dtypes(&self) -> &[DType] {
+        self.queue.dtypes()
+    }
+
+    fn take_batch(&self, op: &str, count: usize) -> Result<Option<Vec<Tensor>>> {
         let count = i32::try_from(count)
             .map_err(|_| error!(InvalidArgument, "a batch has at most 2^31 - 1 elements"))?;
-        self.take("QueueDequeueUpToV2", vec![count.into()])
+        self.take(op, vec![count.into()])
     }
 
     fn put(&self, op: &str, components: Vec<Tensor>) -> Result<()> {
