@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use flowstone::{Code, DType, Graph, Model, ModelOptions, Result, Tensor};
+use flowstone_formats::checkpoint::{self, Saved};
 use flowstone_formats::proto::collection_def::{Kind, NodeList};
 use flowstone_formats::proto::tensor_info::Encoding;
 use flowstone_formats::proto::{AssetFileDef, CollectionDef, SavedModelParts, TensorInfo};
@@ -52,6 +53,19 @@ fn variables_are_saved_and_restored() -> Result<()> {
     let mut options = ModelOptions::default();
     options.checkpoint = Some(other.with_extension("index"));
     assert_eq!(value(&Model::load_with(&prefix, &options)?)?, 2.into());
+    Ok(())
+}
+
+#[test]
+fn a_sharded_v1_checkpoint_is_found_through_its_pattern() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let at = |name: &str| folder.path().join(name);
+    let meta = MetaGraph::default().encode(&training_graph(DType::I32)?.to_def())?;
+    fs::write(at("m-3.meta"), meta).unwrap();
+    fs::write(at("checkpoint"), "model_checkpoint_path: '/old/m-3-?????-of-00002'").unwrap();
+    checkpoint::write_v1(&at("m-3-00000-of-00002"), &[Saved::whole("u", 1.into())])?;
+    checkpoint::write_v1(&at("m-3-00001-of-00002"), &[Saved::whole("v", 2.into())])?;
+    assert_eq!(Model::load(folder.path())?.run([], &["v"])?, [2.into()]);
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use flowstone::{Attrs, Model};
+use flowstone::{AttrValue, Attrs, Model};
 use flowstone_graph::{InputName, NodeDef};
 use flowstone_runtime::infer_shapes;
 use serde::Serialize;
@@ -76,7 +76,22 @@ fn described(attrs: &Attrs) -> BTreeMap<&str, String> {
     let public = attrs.iter().filter(|(name, _)| !name.starts_with('_'));
     public
         .map(|(name, value)| {
-            (name, format!("{value:?}").chars().take(MAX_ATTRIBUTE_LETTERS).collect())
+            (name, text(value).chars().take(MAX_ATTRIBUTE_LETTERS).collect())
         })
         .collect()
+}
+
+fn text(value: &AttrValue) -> String {
+    match value {
+        AttrValue::String(bytes) => format!("{:?}", String::from_utf8_lossy(bytes)),
+        AttrValue::Int(number) => number.to_string(),
+        AttrValue::Float(number) => format!("{number:?}"),
+        AttrValue::Bool(flag) => flag.to_string(),
+        AttrValue::Type(dtype) => dtype.to_string(),
+        AttrValue::Shape(shape) => shape.to_string(),
+        AttrValue::Tensor(tensor) => format!("{tensor:?}"),
+        AttrValue::Func(function) => function.name.clone(),
+        AttrValue::Placeholder(name) => format!("${name}"),
+        AttrValue::List(items) => format!("[{}]", Vec::from_iter(items.iter().map(text)).join(", ")),
+    }
 }

@@ -2,6 +2,7 @@
 // Names come from the model, so they reach the page only as text nodes.
 const { report, graphs } = JSON.parse(document.getElementById("data").textContent);
 const MAX_BOXES = 600;
+const MAX_FOLDED = 4;
 const MAX_LISTED = 200;
 const SERVICE = /^(save|init|gradients?|report_uninitialized_\w+|StatefulPartitionedCall_|NoOp)[_\d]*$/;
 const view = { graph: graphs[0], scope: [], chosen: null, zoom: null };
@@ -28,6 +29,7 @@ function make(tag, attributes = {}, ...children) {
   return element;
 }
 
+const counted = (nodes) => `${nodes} ${nodes === 1 ? "node" : "nodes"}`;
 const link = (text, onclick) => make("button", { class: "link", onclick }, text);
 const item = (head, note = "") => make("li", {}, head, make("small", {}, note));
 
@@ -63,11 +65,11 @@ function showSummary() {
     section("Likely outputs", report.outputs, value("")),
   ];
   const queue = (it) => `${it.op} of ${it.dtypes.join(", ")}; capacity ${it.capacity ?? "unbounded"}`;
-  const need = (it) => `${it.nodes.length} nodes, ${it.needed ? "needed" : "not needed for the outputs"}`;
+  const need = (it) => `${counted(it.nodes.length)}, ${it.needed ? "needed" : "not needed for the outputs"}`;
   document.title = `${report.file} - Flowstone`;
   byId("summary").append(
     make("h1", {}, report.kind),
-    make("small", {}, `${report.file}: ${report.nodes} nodes`),
+    make("small", {}, `${report.file}: ${counted(report.nodes)}`),
     ...(signatures.length ? signatures : likely),
     section("Unsupported ops", report.unsupported, (it) => item(named(it.nodes[0], it.op), need(it))),
     section("Queues", report.queues, (it) => item(named(it.name), queue(it))),
@@ -99,26 +101,29 @@ function showDetails(node) {
   );
 }
 
-// One box for each node or scope directly in the view's scope, and the edges between them.
+// One box for each name directly in the view's scope, and the edges between them. A node shares
+// its box with the scope of its name, which often holds just its constants.
 function collapse({ graph, scope, chosen }) {
-  const byLabel = new Map();
+  const byName = new Map();
   const boxOf = graph.nodes.map((node) => {
-    if (node.path.length <= scope.length || scope.some((part, at) => node.path[at] !== part)) return null;
-    const isScope = node.path.length > scope.length + 1;
-    const label = node.path[scope.length] + (isScope ? "/" : "");
-    if (!byLabel.has(label)) byLabel.set(label, { label, isScope, nodes: [], edges: new Map() });
-    byLabel.get(label).nodes.push(node);
-    return byLabel.get(label);
+    if (scope.some((part, at) => node.path[at] !== part)) return null;
+    const name = node.path[scope.length];
+    if (!byName.has(name)) byName.set(name, { label: name ?? scope.at(-1), nodes: [], edges: new Map() });
+    const box = byName.get(name);
+    box.nodes.push(node);
+    if (node.path.length <= scope.length + 1) box.own = node;
+    box.isScope = !box.own || box.nodes.length > MAX_FOLDED;
+    return box;
   });
-  const all = [...byLabel.values()];
-  const first = Math.max(0, all.findIndex((box) => box.nodes[0] === chosen) - MAX_BOXES / 2);
+  const all = [...byName.values()];
+  const first = Math.max(0, all.findIndex((box) => box.own === chosen) - MAX_BOXES / 2);
   const boxes = new Set(all.length > MAX_BOXES ? all.slice(first, first + MAX_BOXES) : all);
   graph.nodes.forEach((node, position) => {
     const to = boxOf[position];
     for (const [sources, isControl] of [[node.controls, true], [node.inputs, false]]) {
       for (const from of sources.map((at) => boxOf[at])) {
         if (from === to || !boxes.has(from) || !boxes.has(to)) continue;
-        const isMinor = [from, to].some((box) => SERVICE.test(box.label.replace("/", "")));
+        const isMinor = [from, to].some((box) => SERVICE.test(box.label));
         to.edges.set(from, { from, to, isMinor, isControl: isControl && to.edges.get(from)?.isControl !== false });
       }
     }
@@ -127,18 +132,18 @@ function collapse({ graph, scope, chosen }) {
 }
 
 const ends = [report, ...Object.values(report.signatures)].flatMap((it) => [...it.inputs, ...it.outputs]);
-const endNodes = new Set(ends.map((it) => findNode(it.tensor)));
-const stateNodes = new Set([...[...report.variables, ...report.queues].map((it) => it.name), ...report.loops].map(findNode));
+const endNodes = new Set(ends.map((it) => findNode(it.tensor)).filter(Boolean));
+const stateNodes = new Set([...[...report.variables, ...report.queues].map((it) => it.name), ...report.loops].map(findNode).filter(Boolean));
 
 function drawBox(box, edges) {
-  const [node] = box.nodes;
+  const node = box.own ?? box.nodes[0];
   const classes = {
     box: true,
     scope: box.isScope,
-    end: !box.isScope && endNodes.has(node),
-    state: !box.isScope && stateNodes.has(node),
+    end: endNodes.has(box.own),
+    state: stateNodes.has(box.own),
     bad: box.nodes.some((it) => unsupported.has(it.op)),
-    chosen: node === view.chosen && !box.isScope,
+    chosen: box.own === view.chosen,
   };
   const short = (text, letters) => (text.length > letters ? `${text.slice(0, letters - 1)}…` : text);
   const own = edges.filter(({ from, to }) => from === box || to === box);
@@ -159,8 +164,8 @@ function drawBox(box, edges) {
     },
     make("title", {}, box.label),
     make("rect", { x: -BOX.width / 2, width: BOX.width, height: BOX.height, rx: box.isScope ? 3 : 14 }),
-    make("text", { y: 16 }, short(box.label, 21)),
-    make("text", { y: 30 }, box.isScope ? `${box.nodes.length} nodes` : short(node.op, 26)),
+    make("text", { y: 16 }, short(box.label, 20) + (box.isScope ? "/" : "")),
+    make("text", { y: 30 }, box.isScope ? counted(box.nodes.length) : short(node.op, 26)),
   );
 }
 
