@@ -1,4 +1,11 @@
 //! Run TensorFlow graphs without TensorFlow.
+//!
+//! - [`Model`] loads and runs a frozen graph, a SavedModel or a checkpoint.
+//! - [`Graph::op`] builds a graph, and a [`Session`] runs it.
+//! - [`Tensor`] holds inputs and outputs, and [`Error`] has TensorFlow's status codes.
+//! - [`Registry::custom_op`] adds an op of your own, whose [`Kernel`] computes through a [`Context`].
+//!
+//! The `examples` folder has a short program for each.
 
 #![forbid(unsafe_code)]
 

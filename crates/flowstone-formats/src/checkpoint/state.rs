@@ -29,20 +29,21 @@ fn file_name(path: &str) -> &str {
 }
 
 /// The prefix of the checkpoint that a folder's `checkpoint` file names, if it has that file.
-/// The file often holds another machine's path, so one of the same name beside it comes first.
+/// The file often holds another machine's path, and must not lead a stranger's graph into
+/// another folder, so only the last part of the path counts.
 pub fn latest(folder: &Path) -> Result<Option<PathBuf>> {
     let Some(CheckpointState { model_checkpoint_path: named, .. }) = read_state(folder)? else {
         return Ok(None);
     };
-    let places = [folder.join(file_name(&named)), folder.join(&named)];
-    let Some(prefix) = places.into_iter().find(|prefix| exists(prefix)) else {
+    let prefix = folder.join(file_name(&named));
+    if !exists(&prefix) {
         bail!(
             NotFound,
-            "{} names the checkpoint '{named}', whose files are missing; copy them into that \
-             folder, or name another checkpoint by its prefix",
+            "{} names the checkpoint '{named}', which is not beside it; copy it into that \
+             folder, or name a checkpoint by its prefix",
             folder.join(STATE_FILE).display()
         );
-    };
+    }
     Ok(Some(prefix))
 }
 
@@ -116,10 +117,14 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let prefix = folder.path().join("m-5");
         write(&prefix, &[Saved::whole("x", 1.into())]).unwrap();
-        for named in ["/home/user/m-5", r"C:\\runs\\m-5", "m-6"] {
+        write(&folder.path().join("other/m-6"), &[]).unwrap();
+        for named in ["/home/user/m-5", r"C:\\runs\\m-5", "other/m-6"] {
             let state = format!("model_checkpoint_path: '{named}'");
             fs::write(folder.path().join(STATE_FILE), state).unwrap();
-            assert_eq!(latest(folder.path()).ok(), (named != "m-6").then(|| Some(prefix.clone())));
+            assert_eq!(
+                latest(folder.path()).ok(),
+                named.ends_with('5').then(|| Some(prefix.clone()))
+            );
         }
     }
 }
