@@ -59,7 +59,9 @@ def write_item(item: Any, digits: int) -> Any:
 def write_tensor(tensor: tf.Tensor) -> str:
     array = np.array(tensor.numpy(), dtype=object if tensor.dtype == tf.string else None)
     digits = 11 if tensor.dtype in (tf.float64, tf.complex128) else 6
-    values = json.dumps(write_item(array.tolist(), digits), ensure_ascii=False, separators=(",", ":"))
+    values = json.dumps(
+        write_item(array.tolist(), digits), ensure_ascii=False, separators=(",", ":")
+    )
     shape = "" if array.size else str(list(array.shape)).replace(" ", "")
     return f"{tensor.dtype.name}{shape} {values if array.size else '[]'}"
 
