@@ -2,6 +2,8 @@
 
 mod fuse;
 pub mod guards;
+#[cfg(all(feature = "jit", target_endian = "little"))]
+mod jit;
 mod nn;
 mod simplify;
 
@@ -12,4 +14,6 @@ pub fn register(registry: &mut Registry) {
     registry.add_pass(simplify::run);
     registry.add_pass(nn::run);
     registry.add_pass(fuse::run);
+    #[cfg(all(feature = "jit", target_endian = "little"))]
+    registry.set_loop_compiler(jit::compile);
 }

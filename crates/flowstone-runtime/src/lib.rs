@@ -31,6 +31,7 @@ mod variable;
 
 pub use cancel::Cancellation;
 pub use context::Context;
+pub use exec::native;
 pub use files::FileAccess;
 pub use function::Function;
 pub use infer::{Shapes, infer_shapes};

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use crate::flow::{self, Pass};
 use crate::gradient::{Backward, Rule, Term};
 use crate::lowering::Lowering;
+use crate::native::LoopCompiler;
 use crate::shape::ShapeRule;
 use crate::{Build, Context, Kernel};
 
@@ -137,6 +138,7 @@ pub struct Registry {
     ops: FxHashMap<String, OpSpec>,
     schemas: Vec<Arc<OpSchema>>,
     pub(crate) passes: Vec<Pass>,
+    pub(crate) loop_compiler: Option<LoopCompiler>,
 }
 
 impl Default for Registry {
@@ -148,15 +150,27 @@ impl Default for Registry {
 impl Registry {
     /// A registry that knows only control flow and function calls.
     pub fn new() -> Registry {
-        let mut registry = Registry { ops: FxHashMap::default(), schemas: vec![], passes: vec![] };
+        let mut registry = Registry {
+            ops: FxHashMap::default(),
+            schemas: vec![],
+            passes: vec![],
+            loop_compiler: None,
+        };
         flow::register_intrinsics(&mut registry);
         registry
     }
 
     /// Adds a rewrite that plans go through, after those added before it, at every level above
     /// [`OptLevel::None`](crate::OptLevel::None). It gets a tidy flow, and must leave one.
+    #[doc(hidden)]
     pub fn add_pass(&mut self, pass: Pass) {
         self.passes.push(pass);
+    }
+
+    /// Sets what compiles hot loops.
+    #[doc(hidden)]
+    pub fn set_loop_compiler(&mut self, compiler: LoopCompiler) {
+        self.loop_compiler = Some(compiler);
     }
 
     pub(crate) fn intrinsic(&mut self, name: &str) -> &mut OpSpec {

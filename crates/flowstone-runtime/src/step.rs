@@ -12,6 +12,8 @@ use crate::cancel::Signal;
 use crate::engine::Engine;
 use crate::{Cancellation, FileAccess, QueueGauge, Registry, ResourceManager, RunOptions};
 
+/// How many loop iterations pass between looks at the clock.
+const CHECK_PERIOD: u64 = 16;
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
 /// The state of one run. It belongs to the thread that drives the run.
@@ -24,6 +26,7 @@ pub struct Step {
     pub(crate) depth: Cell<usize>,
     /// Set when all else waits: a loop may then start an iteration before the last has ended.
     pub(crate) stalled: Cell<bool>,
+    iterations: Cell<u64>,
     start: Instant,
     deadline: Option<Instant>,
     next_interrupt: Cell<Instant>,
@@ -50,6 +53,7 @@ impl Step {
             options,
             depth: Cell::new(0),
             stalled: Cell::new(false),
+            iterations: Cell::new(0),
             start,
             deadline,
             next_interrupt: Cell::new(start + INTERRUPT_PERIOD),
@@ -120,6 +124,14 @@ impl Step {
             bail!(Cancelled, "Session has been closed");
         }
         if self.watched { self.check_watched() } else { Ok(()) }
+    }
+
+    /// Counts iterations of all the run's loops, and checks after every few.
+    #[inline]
+    pub(crate) fn count_iterations(&self, count: u64) -> Result<()> {
+        let total = self.iterations.get() + count;
+        self.iterations.set(if total < CHECK_PERIOD { total } else { 0 });
+        if total < CHECK_PERIOD { Ok(()) } else { self.check() }
     }
 
     /// Fails if the run was cancelled before it began. A deadline, however short, lets it begin.

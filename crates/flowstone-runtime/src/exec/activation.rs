@@ -53,10 +53,16 @@ impl Activation {
 
     /// Runs every op that can run.
     pub(super) fn sweep(&mut self, program: &Program, step: &Step) -> Result<()> {
-        for index in 0..program.ops.len() {
-            self.run(program, index, step)?;
-        }
-        Ok(())
+        self.sweep_from(0, program, step)
+    }
+
+    pub(super) fn sweep_from(
+        &mut self,
+        first: usize,
+        program: &Program,
+        step: &Step,
+    ) -> Result<()> {
+        (first..program.ops.len()).try_for_each(|index| self.run(program, index, step))
     }
 
     /// Polls the parked ops, and runs those that their results allow.

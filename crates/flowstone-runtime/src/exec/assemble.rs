@@ -8,11 +8,12 @@ use rustc_hash::FxHashMap;
 
 use super::call::Call;
 use super::looping::Loop;
-use super::program::{Action, Op, Port, Program, Routine};
-use crate::Effects;
+use super::native::{HOT, Tiers};
+use super::program::{Action, Op, Port, Program, Routine, UNREAD};
 use crate::flow::{Flow, FlowNode, FrameId, Frames, Role, plain_operation, postorder};
 use crate::kernel::NodeInfo;
 use crate::lowering::Lowering;
+use crate::{Effects, OptLevel};
 
 /// TensorFlow's default for `parallel_iterations`, and our limit on it.
 const PARALLEL_ITERATIONS: (usize, usize) = (10, 1024);
@@ -59,6 +60,7 @@ pub(crate) fn assemble(flow: &Flow) -> Result<Routine> {
         }
     }
     layout.add_units(FrameId::ROOT)?;
+    assembler.check_placeholders()?;
     let fetches = flow
         .fetches
         .iter()
@@ -246,17 +248,38 @@ impl<'a> Assembler<'a> {
         });
         let parallel = asked.unwrap_or(PARALLEL_ITERATIONS.0).min(PARALLEL_ITERATIONS.1);
         let body = Program { is_loop: true, ..layout.finish() };
-        Ok(Loop { body, entries, invariants, first_only, carries, exits, parallel, stateful })
+        let threshold = if flow.level() == OptLevel::JitAlways { 0 } else { HOT };
+        let compiler = flow.registry().loop_compiler.filter(|_| flow.level() >= OptLevel::Jit);
+        let tiers = compiler.map(|compiler| Tiers::new(compiler, threshold));
+        Ok(Loop {
+            body,
+            entries,
+            invariants,
+            first_only,
+            carries,
+            exits,
+            parallel,
+            stateful,
+            tiers,
+        })
+    }
+
+    /// A missing feed fails the run before it can consume anything.
+    fn check_placeholders(&self) -> Result<()> {
+        let flow = self.flow;
+        let is_unfed = |&id: &NodeId| {
+            matches!(flow[id].op(), "Placeholder" | "PlaceholderV2")
+                && !self.may_be_dead[id.index()]
+        };
+        let check = |id| {
+            flow.evaluate(id, Vec::new()).map(drop).map_err(|error| error.at_node(&flow[id].name))
+        };
+        flow.ids().filter(is_unfed).try_for_each(check)
     }
 
     fn action(&self, id: NodeId) -> Result<Action> {
         let node = &self.flow[id];
         let action = match &node.role {
-            Role::Kernel if matches!(node.op(), "Placeholder" | "PlaceholderV2") => self
-                .flow
-                .evaluate(id, Vec::new())
-                .and_then(|_| self.flow.kernel(id))
-                .map(Action::Kernel),
             Role::Kernel | Role::Built(_) => self.flow.kernel(id).map(Action::Kernel),
             Role::Call(function) => Ok(Action::Kernel(Arc::new(Call(function.clone())))),
             Role::Fail(error) => Err(error.clone()),
@@ -299,9 +322,6 @@ struct Layout<'a> {
     uses: Vec<u32>,
     last_port: u32,
 }
-
-/// The token of ops that nothing waits for.
-const UNREAD: u32 = 0;
 
 impl<'a> Layout<'a> {
     fn new(assembler: &'a Assembler<'a>) -> Layout<'a> {
@@ -394,8 +414,8 @@ impl<'a> Layout<'a> {
         let outputs = assembler.output_counts[id.index()];
         let first = self.allocate(outputs);
         let token = if assembler.awaited[id.index()] { self.allocate(1) } else { UNREAD };
-        let forwards = matches!(node.role, Role::Kernel)
-            && assembler.flow.registry().lowering(node) == Some(Lowering::Forward);
+        let lowering =
+            assembler.flow.registry().lowering(node).filter(|_| matches!(node.role, Role::Kernel));
         self.program.ops.push(Op {
             action: assembler.action(id)?,
             sources: sources.into(),
@@ -403,7 +423,8 @@ impl<'a> Layout<'a> {
             first_output: first,
             output_uses: vec![0; outputs].into(),
             token,
-            forwards,
+            forwards: lowering == Some(Lowering::Forward),
+            element: if let Some(Lowering::Element(op)) = lowering { Some(op) } else { None },
             node: node.info(),
         });
         Ok(Place { first, token })
@@ -427,6 +448,7 @@ impl<'a> Layout<'a> {
             output_uses: vec![0; members.exits.len()].into(),
             token: UNREAD,
             forwards: false,
+            element: None,
             node: NodeInfo { name, operation: Arc::new(plain_operation("While", &[], &[])) },
         });
     }

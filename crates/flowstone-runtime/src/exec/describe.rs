@@ -30,6 +30,11 @@ impl Program {
             if let Action::Fail(error) = &op.action {
                 let _ = write!(text, " (fails if it runs: {})", error.message().escape_debug());
             }
+            if let Action::Loop(inner) = &op.action
+                && let Some(tiers) = &inner.tiers
+            {
+                let _ = write!(text, " ({})", tiers.describe(inner.body.ops.len()));
+            }
             text.push('\n');
             if let Action::Loop(inner) = &op.action {
                 inner.body.describe(depth + 1, text);

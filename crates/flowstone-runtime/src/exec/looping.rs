@@ -8,12 +8,11 @@ use flowstone_tensor::{Result, Tensor};
 
 use super::activation::Activation;
 use super::drive::{describe_nested, with_notes};
+use super::native::{Stop, Tiers};
 use super::program::{Port, Program};
 use crate::slot::{Slot, State};
 use crate::{Context, Kernel, Step, Waiter, Withdrawal};
 
-/// How many iterations pass between looks at the clock.
-const CHECK_PERIOD: u64 = 16;
 /// After this many iterations a loop lets the rest of the run go on: it may be polling for it.
 const TURN: u64 = 4096;
 
@@ -32,6 +31,7 @@ pub(super) struct Loop {
     pub(super) parallel: usize,
     /// Whether any of its nodes reads or changes state.
     pub(super) stateful: bool,
+    pub(super) tiers: Option<Tiers>,
 }
 
 /// A loop that has started.
@@ -95,19 +95,23 @@ impl Loop {
     }
 
     #[inline]
-    fn goes_on(&self, iteration: &Activation) -> bool {
+    pub(super) fn goes_on(&self, iteration: &Activation) -> bool {
         self.carries.iter().any(|&(from, _)| iteration.slots[from as usize].has_value())
+    }
+
+    #[inline]
+    pub(super) fn carry(&self, index: usize, iteration: &mut Activation) {
+        let (from, port) = self.carries[index];
+        let source = &mut iteration.slots[from as usize];
+        let value = port.fill(source);
+        source.release();
+        iteration.slots[port.slot as usize] = value;
     }
 
     /// Makes a finished iteration the start of the next.
     #[inline]
     fn turn_over(&self, iteration: &mut Activation) {
-        for &(from, port) in &self.carries {
-            let source = &mut iteration.slots[from as usize];
-            let value = port.fill(source);
-            source.release();
-            iteration.slots[port.slot as usize] = value;
-        }
+        (0..self.carries.len()).for_each(|index| self.carry(index, iteration));
         self.first_only.iter().for_each(|&slot| iteration.slots[slot as usize].state = State::Dead);
     }
 
@@ -158,10 +162,8 @@ impl Running {
 
     fn iterate(&mut self, step: &Step) -> Result<Poll<()>> {
         let of = &*self.of;
-        for count in 1.. {
-            if count % CHECK_PERIOD == 0 {
-                step.check()?;
-            }
+        let mut count = 0;
+        loop {
             let last = self.iterations.len() - 1;
             let open = self.iterations.make_contiguous();
             for index in 0..=last {
@@ -171,7 +173,7 @@ impl Running {
                 }
                 if index == last && std::mem::take(&mut self.fresh) {
                     open[index].sweep(&of.body, step)?;
-                } else {
+                } else if !open[index].is_done() {
                     open[index].resume(&of.body, step)?;
                 }
             }
@@ -190,15 +192,23 @@ impl Running {
                     return Ok(Poll::Ready(()));
                 }
                 of.turn_over(newest);
-                self.fresh = true;
                 if of.stateful && count >= TURN {
+                    self.fresh = true;
                     step.waker().wake();
                     break;
                 }
+                let stop = match &of.tiers {
+                    Some(tiers) => tiers.enter(of, newest, step)?,
+                    None => Stop { iterations: 0, next_op: 0 },
+                };
+                newest.sweep_from(stop.next_op, &of.body, step)?;
+                count += stop.iterations + 1;
+                step.count_iterations(stop.iterations + 1)?;
             } else if step.stalled.get() && open < of.parallel && of.goes_on(newest) {
                 let next = of.successor(newest);
                 self.iterations.push_back(next);
                 self.fresh = true;
+                step.count_iterations(1)?;
             } else {
                 break;
             }

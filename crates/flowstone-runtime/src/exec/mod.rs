@@ -10,6 +10,7 @@ mod call;
 mod describe;
 mod drive;
 mod looping;
+pub mod native;
 mod program;
 
 use std::panic::{self, AssertUnwindSafe};

@@ -9,7 +9,11 @@ use smallvec::SmallVec;
 use super::looping::Loop;
 use crate::Kernel;
 use crate::kernel::NodeInfo;
+use crate::lowering::ElementOp;
 use crate::slot::Slot;
+
+/// The token of ops that nothing waits for.
+pub(super) const UNREAD: u32 = 0;
 
 pub(super) enum Action {
     Kernel(Arc<dyn Kernel>),
@@ -33,6 +37,7 @@ pub(super) struct Op {
     pub(super) token: u32,
     /// Whether each output is the input at its position, and so shares a V1 variable's storage.
     pub(super) forwards: bool,
+    pub(super) element: Option<ElementOp>,
     pub(super) node: NodeInfo,
 }
 
