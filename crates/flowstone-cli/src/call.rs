@@ -181,7 +181,7 @@ pub(crate) fn feeds(
     groups.into_iter().map(read).collect()
 }
 
-fn wanted(model: &Model, signature: &Signature, feed: Output) -> Result<Wanted> {
+pub(crate) fn wanted(model: &Model, signature: &Signature, feed: Output) -> Result<Wanted> {
     let graph = model.session().graph().read();
     let is_it = |(_, spec): &(&String, &TensorSpec)| graph.output_named(&spec.name) == Ok(feed);
     let (node, name) = (&graph[feed.node], graph.output_name(feed));

@@ -4,6 +4,7 @@
 
 mod bench;
 mod call;
+mod freeze;
 mod inputs;
 mod inspect;
 mod interrupt;
@@ -11,6 +12,7 @@ mod model_args;
 mod ops;
 mod run;
 mod terminal;
+mod train;
 mod values;
 
 use std::ffi::OsString;
@@ -30,6 +32,10 @@ enum Command {
     Run(run::Args),
     /// Time a model, and each of its ops
     Bench(bench::Args),
+    /// Train a model, with checkpoints and summaries, or resume its training
+    Train(train::Args),
+    /// Write a model with its current weights as a frozen graph
+    Freeze(freeze::Args),
     /// List the supported ops and their types
     Ops(ops::Args),
 }
@@ -49,6 +55,8 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
         Command::Inspect(args) => inspect::run(args),
         Command::Run(args) => run::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Train(args) => train::run(args),
+        Command::Freeze(args) => freeze::run(args),
         Command::Ops(args) => ops::run(args),
     };
     if let Err(error) = &result {

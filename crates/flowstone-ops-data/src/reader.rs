@@ -156,6 +156,7 @@ impl State {
     /// Up to `limit` keys and values from the current unit of work; none if that has ended.
     fn read(&mut self, kind: Kind, limit: usize, step: &Step) -> Result<[Vec<Bytes>; 2]> {
         let name = self.counts.current_work.clone();
+        step.record_file(name.clone());
         let [mut keys, mut values] = [vec![], vec![]];
         let mut has_ended = true;
         match (kind, &mut self.file) {

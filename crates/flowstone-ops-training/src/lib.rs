@@ -6,12 +6,15 @@ mod gradient;
 mod optimizer;
 mod random;
 mod reals;
+mod summary;
 
 use flowstone_runtime::Registry;
+pub use summary::EventWriter;
 
 /// Adds this crate's ops.
 pub fn register(registry: &mut Registry) {
     gradient::register(registry);
     optimizer::register(registry);
     random::register(registry);
+    summary::register(registry);
 }

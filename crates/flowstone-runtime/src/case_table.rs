@@ -93,7 +93,8 @@ fn check_rule(
     Ok(())
 }
 
-fn attribute(text: &str) -> AttrValue {
+/// The attribute that a word of a table stands for.
+pub fn attribute(text: &str) -> AttrValue {
     if let Some(items) = text.strip_prefix('[') {
         return AttrValue::List(items.trim_end_matches(']').split(',').map(attribute).collect());
     }

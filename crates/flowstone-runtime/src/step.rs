@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use flowstone_tensor::{Error, ResourceHandle, Result, bail, error};
+use flowstone_tensor::{Bytes, Code, Error, ResourceHandle, Result, bail, error};
 
 use crate::cancel::Signal;
 use crate::engine::Engine;
@@ -38,6 +38,7 @@ pub struct Step {
     copied: Cell<usize>,
     committed: Cell<bool>,
     consumed: RefCell<Vec<(Arc<QueueGauge>, usize)>>,
+    last_file: Cell<Option<Bytes>>,
 }
 
 impl Step {
@@ -65,6 +66,7 @@ impl Step {
             copied: Cell::new(0),
             committed: Cell::new(false),
             consumed: RefCell::default(),
+            last_file: Cell::new(None),
         }
     }
 
@@ -209,13 +211,25 @@ impl Step {
     }
 
     /// Adds to a failed run's error what it has taken from queues.
-    pub(crate) fn with_losses(&self, error: Error) -> Error {
+    pub(crate) fn with_losses(&self, mut error: Error) -> Error {
+        let is_about_data = matches!(error.code(), Code::InvalidArgument | Code::DataLoss);
+        if let Some(file) = self.last_file.take().filter(|_| is_about_data) {
+            let file = String::from_utf8_lossy(&file);
+            if !error.message().contains(&*file) {
+                error = error.note(format_args!("This run had last read from {file}."));
+            }
+        }
         self.consumed.borrow().iter().fold(error, |error, (queue, count)| {
             let queue = queue.name();
             error.note(format_args!(
                 "This run had already consumed {count} element(s) of '{queue}'."
             ))
         })
+    }
+
+    /// Notes that input came from a file, so that a failure to decode it can say which.
+    pub fn record_file(&self, name: Bytes) {
+        self.last_file.set(Some(name));
     }
 
     /// Adds the time since the run began to the launch-latency metric.

@@ -29,7 +29,10 @@ pub struct QueueRunner {
 
 impl QueueRunner {
     /// A runner whose input ends with `OUT_OF_RANGE`.
-    pub fn new(queue: impl Into<String>, enqueue_ops: impl IntoIterator<Item = impl Into<String>>) -> QueueRunner {
+    pub fn new(
+        queue: impl Into<String>,
+        enqueue_ops: impl IntoIterator<Item = impl Into<String>>,
+    ) -> QueueRunner {
         let enqueue_ops = enqueue_ops.into_iter().map(Into::into).collect();
         QueueRunner { queue: queue.into(), enqueue_ops, end_codes: vec![Code::OutOfRange] }
     }
@@ -40,7 +43,9 @@ impl Model {
     pub fn queue_runners(&self) -> Result<Vec<QueueRunner>> {
         let runner = |def: QueueRunnerDef| {
             let mut runner = QueueRunner::new(def.queue_name, def.enqueue_op_name);
-            runner.end_codes.extend(def.queue_closed_exception_types.into_iter().filter_map(Code::from_number));
+            runner
+                .end_codes
+                .extend(def.queue_closed_exception_types.into_iter().filter_map(Code::from_number));
             runner
         };
         Ok(self.meta_graph().messages("queue_runners")?.into_iter().map(runner).collect())
@@ -94,26 +99,36 @@ impl Coordinator {
         let (mut queues, mut producers) = (Vec::<(QueueRef, AtomicUsize)>::new(), Vec::new());
         for runner in runners {
             let queue = find_queue(session, &runner.queue)?;
-            let at = queues.iter().position(|known| known.0.name() == queue.name()).unwrap_or_else(|| {
-                queues.push((queue, AtomicUsize::new(0)));
-                queues.len() - 1
-            });
+            let at = queues.iter().position(|known| known.0.name() == queue.name()).unwrap_or_else(
+                || {
+                    queues.push((queue, AtomicUsize::new(0)));
+                    queues.len() - 1
+                },
+            );
             *queues[at].1.get_mut() += runner.enqueue_ops.len();
             for name in &runner.enqueue_ops {
                 let target = session.graph().read().node_named(name)?;
-                let (plan, end_codes) = (session.prepare(&[], &[], &[target])?, runner.end_codes.clone());
+                let (plan, end_codes) =
+                    (session.prepare(&[], &[], &[target])?, runner.end_codes.clone());
                 producers.push(Producer { name: name.clone(), plan, queue: at, end_codes });
             }
         }
         let count = producers.len();
-        ensure!(count <= MAX_THREADS, "the runners need {count} threads; the limit is {MAX_THREADS}");
-        let shared = Arc::new(Shared { queues, stop: Cancellation::new(), failure: Mutex::default() });
+        ensure!(
+            count <= MAX_THREADS,
+            "the runners need {count} threads; the limit is {MAX_THREADS}"
+        );
+        let shared =
+            Arc::new(Shared { queues, stop: Cancellation::new(), failure: Mutex::default() });
         let coordinator = Coordinator { shared, threads: Mutex::default() };
         for producer in producers {
             let (shared, session) = (coordinator.shared.clone(), session.clone());
             let thread = thread::Builder::new().name("queue runner".into());
             let thread = thread.spawn(move || producer.run(&session, &shared));
-            coordinator.threads.lock().push(thread.map_err(|e| Error::io("a queue runner's thread", &e))?);
+            coordinator
+                .threads
+                .lock()
+                .push(thread.map_err(|e| Error::io("a queue runner's thread", &e))?);
         }
         Ok(coordinator)
     }
@@ -184,9 +199,9 @@ fn find_queue(session: &Session, node: &str) -> Result<QueueRef> {
     let value = session.run([], &[node], &[])?.remove(0);
     let handle = match (value.dtype(), value.as_slice::<Bytes>()) {
         (DType::Resource, _) => Some(value.to_scalar::<ResourceHandle>()?),
-        (_, Ok([container, name])) => {
-            session.resources().find(&String::from_utf8_lossy(container), &String::from_utf8_lossy(name))
-        }
+        (_, Ok([container, name])) => session
+            .resources()
+            .find(&String::from_utf8_lossy(container), &String::from_utf8_lossy(name)),
         _ => None,
     };
     QueueRef::new(&handle.ok_or_else(|| error!(InvalidArgument, "'{node}' is not a queue"))?)

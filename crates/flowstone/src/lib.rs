@@ -10,12 +10,15 @@
 #![forbid(unsafe_code)]
 
 mod dataflow;
+mod coordinator;
+mod freeze;
 mod gradients;
 mod model;
 mod queue;
 mod session;
 
 pub use dataflow::{Dataflow, QueueOrder};
+pub use coordinator::{Coordinator, QueueRunner};
 pub use flowstone_graph::{AttrValue, Attrs, Graph, Node, NodeBuilder, NodeId, Output};
 pub use flowstone_runtime::gradient::{Backward, Term};
 pub use flowstone_runtime::{

@@ -45,7 +45,9 @@ impl Checkpoints {
     pub(super) fn resume(&mut self, model: &Model) -> Result<Option<u64>> {
         let Some(prefix) = checkpoint::latest(&self.folder)? else { return Ok(None) };
         model.restore(&prefix).map_err(|error| {
-            error.context(format_args!("resuming from {}", prefix.display())).note("To start afresh, name another --checkpoint-dir.")
+            error
+                .context(format_args!("resuming from {}", prefix.display()))
+                .note("To start afresh, name another --checkpoint-dir.")
         })?;
         say(format_args!("resumed from {}", prefix.display()))?;
         let step = marks::step_in_name(&prefix);
@@ -74,7 +76,10 @@ impl Checkpoints {
 
 /// Whether a file or folder is one that a save makes only on its way.
 fn is_leftover(name: &str) -> bool {
-    let numbered = name.strip_prefix(STEM).map(|rest| rest.trim_start_matches(|c: char| c.is_ascii_digit()));
-    let is_temporary = |rest: &str| rest.starts_with("_temp") || rest.starts_with(".staged-") || rest.ends_with(".tmp");
+    let numbered =
+        name.strip_prefix(STEM).map(|rest| rest.trim_start_matches(|c: char| c.is_ascii_digit()));
+    let is_temporary = |rest: &str| {
+        rest.starts_with("_temp") || rest.starts_with(".staged-") || rest.ends_with(".tmp")
+    };
     numbered.is_some_and(is_temporary) || name.starts_with("checkpoint.") && name.ends_with(".tmp")
 }

@@ -34,7 +34,8 @@ fn holds_path(model: &Model, tensor: Output) -> bool {
     let graph = model.session().graph().read();
     let node = &graph[tensor.node];
     let is_scalar = node.attr::<PartialShape>("shape").is_ok_and(|shape| shape.rank() == Some(0));
-    graph.dtype(tensor) == Ok(DType::String) && (node.op() == "Const" || node.op().starts_with("Placeholder") && is_scalar)
+    graph.dtype(tensor) == Ok(DType::String)
+        && (node.op() == "Const" || node.op().starts_with("Placeholder") && is_scalar)
 }
 
 fn resolve(model: &Model, name: &str) -> Result<Output> {
@@ -47,7 +48,8 @@ pub(super) fn open_with_paths(args: &ModelArgs, assignments: &[Assignment]) -> R
     let mut is_unchanged = true;
     for Assignment { name, value } in assignments {
         if holds_path(&model, resolve(&model, name)?) {
-            let is_literal = |part: &&std::ffi::OsStr| !part.to_string_lossy().contains(['*', '?', '[']);
+            let is_literal =
+                |part: &&std::ffi::OsStr| !part.to_string_lossy().contains(['*', '?', '[']);
             let literal: PathBuf = Path::new(value).iter().take_while(is_literal).collect();
             options.session.files.allow_read(Path::new(".").join(literal))?;
             is_unchanged = false;
@@ -58,7 +60,11 @@ pub(super) fn open_with_paths(args: &ModelArgs, assignments: &[Assignment]) -> R
 
 impl Feeds {
     /// Reads the values. Paths and scalar placeholders become constants, for the runners see no feeds.
-    pub(super) fn read(model: &Model, assignments: &[Assignment], batch_size: Option<NonZeroUsize>) -> Result<Feeds> {
+    pub(super) fn read(
+        model: &Model,
+        assignments: &[Assignment],
+        batch_size: Option<NonZeroUsize>,
+    ) -> Result<Feeds> {
         let mut feeds = Feeds { arrays: vec![], batches: None, paths: vec![] };
         let mut groups: Vec<(Output, Vec<&str>)> = Vec::new();
         for Assignment { name, value } in assignments {
@@ -72,7 +78,11 @@ impl Feeds {
             let mut wanted = wanted(model, &Signature::default(), tensor)?;
             if holds_path(model, tensor) {
                 let (is_scalar, count) = (wanted.shape.rank() == Some(0), values.len());
-                ensure!(count == 1 || !is_scalar, "'{}' holds one path or pattern, got {count}", wanted.name);
+                ensure!(
+                    count == 1 || !is_scalar,
+                    "'{}' holds one path or pattern, got {count}",
+                    wanted.name
+                );
                 let paths = Tensor::strings(if is_scalar { vec![] } else { vec![count] }, values)?;
                 make_constant(model, tensor.node, paths)?;
                 feeds.paths.push(tensor.node);
@@ -80,14 +90,22 @@ impl Feeds {
             }
             if let Some((size, [rows, rest @ ..])) = batch_size.zip(wanted.shape.dims()) {
                 let takes = rows.unwrap_or(size.get());
-                ensure!(takes == size.get(), "'{}' takes batches of {takes}, but --batch-size is {size}", wanted.name);
+                ensure!(
+                    takes == size.get(),
+                    "'{}' takes batches of {takes}, but --batch-size is {size}",
+                    wanted.name
+                );
                 wanted.shape = PartialShape::new([&[None], rest].concat());
             }
-            let value = inputs::read(&values, &wanted, model).map_err(|error| match batch_size {
-                None if wanted.shape.dim(0).is_some() => error.note("--batch-size cuts an array into batches."),
-                _ => error,
-            })?;
-            let is_placeholder = model.session().graph().read()[tensor.node].op().starts_with("Placeholder");
+            let value =
+                inputs::read(&values, &wanted, model).map_err(|error| match batch_size {
+                    None if wanted.shape.dim(0).is_some() => {
+                        error.note("--batch-size cuts an array into batches.")
+                    }
+                    _ => error,
+                })?;
+            let is_placeholder =
+                model.session().graph().read()[tensor.node].op().starts_with("Placeholder");
             match is_placeholder && value.rank() == 0 {
                 true => make_constant(model, tensor.node, value)?,
                 false => feeds.arrays.push((tensor, value)),
@@ -99,7 +117,9 @@ impl Feeds {
 
     fn plan_batches(&self, model: &Model, size: usize) -> Result<Batches> {
         let graph = model.session().graph().read();
-        let counts = self.arrays.iter().filter_map(|(tensor, value)| Some((graph.output_name(*tensor), *value.shape().first()?)));
+        let counts = self.arrays.iter().filter_map(|(tensor, value)| {
+            Some((graph.output_name(*tensor), *value.shape().first()?))
+        });
         let counts: Vec<_> = counts.collect();
         ensure!(!counts.is_empty(), "--batch-size needs --input arrays to take rows from");
         let (first, rows) = &counts[0];
@@ -130,7 +150,8 @@ impl Feeds {
         let mut batch = values.clone().map(blank).collect::<Result<Vec<_>>>()?;
         for place in 0..size {
             let row = batches.row(step.wrapping_mul(size as u64).wrapping_add(place as u64));
-            for (to, from) in batch.iter_mut().zip(values.clone()).filter(|pair| pair.1.rank() > 0) {
+            for (to, from) in batch.iter_mut().zip(values.clone()).filter(|pair| pair.1.rank() > 0)
+            {
                 let width = to.len() / size;
                 to.copy_from(place * width, from, row * width, width)?;
             }
@@ -153,13 +174,18 @@ impl Batches {
 fn make_constant(model: &Model, id: NodeId, value: Tensor) -> Result<()> {
     let attrs = Attrs::default().with("dtype", value.dtype()).with("value", value);
     let constant = Arc::new(Operation::builtin("Const", attrs)?);
-    model.session().graph().write().edit(id, |node| (node.operation, node.inputs) = (constant, vec![]))
+    model
+        .session()
+        .graph()
+        .write()
+        .edit(id, |node| (node.operation, node.inputs) = (constant, vec![]))
 }
 
 #[test]
 fn every_epoch_has_every_row_in_its_own_order() {
     let mut batches = Batches { size: 3, order: vec![0; 20], epoch: None };
-    let mut epoch = |number: u64| (0..20).map(|at| batches.row(20 * number + at)).collect::<Vec<_>>();
+    let mut epoch =
+        |number: u64| (0..20).map(|at| batches.row(20 * number + at)).collect::<Vec<_>>();
     let (mut first, second) = (epoch(0), epoch(1));
     assert!(first != second && first == epoch(0));
     first.sort_unstable();

@@ -14,7 +14,8 @@ pub(super) fn train_op(model: &Model, graph: &Graph) -> Result<NodeId> {
         candidates = last_after_optimizers(graph);
     }
     candidates.dedup();
-    let names = candidates.iter().take(MAX_LISTED).map(|&id| format!("\n--target {}", graph[id].name));
+    let names =
+        candidates.iter().take(MAX_LISTED).map(|&id| format!("\n--target {}", graph[id].name));
     match candidates[..] {
         [only] => Ok(only),
         [] => bail!(
@@ -23,7 +24,11 @@ pub(super) fn train_op(model: &Model, graph: &Graph) -> Result<NodeId> {
              of a training checkpoint, or name a node with --target",
             model.files().file().display()
         ),
-        _ => bail!(InvalidArgument, "the graph has several train ops; choose one or more:{}", String::from_iter(names)),
+        _ => bail!(
+            InvalidArgument,
+            "the graph has several train ops; choose one or more:{}",
+            String::from_iter(names)
+        ),
     }
 }
 
@@ -32,20 +37,32 @@ fn last_after_optimizers(graph: &Graph) -> Vec<NodeId> {
     for (id, node) in graph.nodes() {
         node.sources().for_each(|source| readers[source.index()].push(id));
     }
-    let is_optimizer = |op: &str| op.trim_start_matches("Resource").trim_start_matches("Sparse").starts_with("Apply");
-    let mut stack: Vec<_> = graph.nodes().filter(|(_, node)| is_optimizer(node.op())).map(|(id, _)| id).collect();
+    let is_optimizer = |op: &str| {
+        op.trim_start_matches("Resource").trim_start_matches("Sparse").starts_with("Apply")
+    };
+    let mut stack: Vec<_> =
+        graph.nodes().filter(|(_, node)| is_optimizer(node.op())).map(|(id, _)| id).collect();
     let mut is_after = vec![false; graph.len()];
     while let Some(id) = stack.pop() {
         if !std::mem::replace(&mut is_after[id.index()], true) {
             stack.extend(&readers[id.index()]);
         }
     }
-    graph.nodes().map(|(id, _)| id).filter(|id| is_after[id.index()] && readers[id.index()].is_empty()).collect()
+    graph
+        .nodes()
+        .map(|(id, _)| id)
+        .filter(|id| is_after[id.index()] && readers[id.index()].is_empty())
+        .collect()
 }
 
 /// The only entry of the `losses` collection, a node named as a loss, or what the gradients start at.
 /// `is_free` tells whether a step can fetch a node without needing more than it does.
-pub(super) fn loss(model: &Model, graph: &Graph, needed: &[bool], is_free: &dyn Fn(NodeId) -> bool) -> Option<Output> {
+pub(super) fn loss(
+    model: &Model,
+    graph: &Graph,
+    needed: &[bool],
+    is_free: &dyn Fn(NodeId) -> bool,
+) -> Option<Output> {
     let listed = model.meta_graph().nodes("losses");
     let listed = listed.iter().filter(|_| listed.len() == 1).map(String::as_str);
     let usable = |name: &str| {
@@ -53,10 +70,14 @@ pub(super) fn loss(model: &Model, graph: &Graph, needed: &[bool], is_free: &dyn 
         (graph.dtype(loss).ok()?.is_float() && is_free(loss.node)).then_some(loss)
     };
     // TensorFlow names the gradient of `x` as `gradients/x_grad/..`, and builds the loss's first.
-    let differentiated = graph.nodes().filter(|(id, _)| needed[id.index()]).filter_map(|(_, node)| {
-        let (_, rest) = node.name.rsplit_once("gradients/").or_else(|| node.name.split_once("gradients_1/"))?;
-        Some(rest.split_once("_grad/")?.0)
-    });
+    let differentiated =
+        graph.nodes().filter(|(id, _)| needed[id.index()]).filter_map(|(_, node)| {
+            let (_, rest) = node
+                .name
+                .rsplit_once("gradients/")
+                .or_else(|| node.name.split_once("gradients_1/"))?;
+            Some(rest.split_once("_grad/")?.0)
+        });
     listed.chain(["total_loss", "loss", "cost"]).chain(differentiated.take(1)).find_map(usable)
 }
 

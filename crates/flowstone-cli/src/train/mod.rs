@@ -110,7 +110,13 @@ struct Training<'a> {
 }
 
 impl Training<'_> {
-    fn run(&mut self, job: &Job, coordinator: &Arc<Coordinator>, checkpoints: &mut Checkpoints, last: u64) -> Result<()> {
+    fn run(
+        &mut self,
+        job: &Job,
+        coordinator: &Arc<Coordinator>,
+        checkpoints: &mut Checkpoints,
+        last: u64,
+    ) -> Result<()> {
         let [plain, summarizing] = job.plans(self.model, &self.feeds)?;
         let (mut options, coordinator) = (RunOptions::default(), coordinator.clone());
         options.sole_user = job.runners.is_empty();
@@ -124,8 +130,14 @@ impl Training<'_> {
         let (first, mut saved_at) = (self.step, Instant::now());
         while self.step < last && !interrupt::token().is_cancelled() {
             let next = self.step + 1;
-            let summarizes = self.step == first || next == last || next % self.args.summary_steps == 0;
-            self.take_step(job, if summarizes { &summarizing } else { &plain }, &options, summarizes)?;
+            let summarizes =
+                self.step == first || next == last || next % self.args.summary_steps == 0;
+            self.take_step(
+                job,
+                if summarizes { &summarizing } else { &plain },
+                &options,
+                summarizes,
+            )?;
             let is_due = self.args.save_steps.is_some_and(|steps| next % steps == 0);
             if is_due || saved_at.elapsed() >= self.args.save_every {
                 checkpoints.save(self.model, next)?;
@@ -135,7 +147,13 @@ impl Training<'_> {
         Ok(())
     }
 
-    fn take_step(&mut self, job: &Job, plan: &Plan, options: &RunOptions, summarizes: bool) -> Result<()> {
+    fn take_step(
+        &mut self,
+        job: &Job,
+        plan: &Plan,
+        options: &RunOptions,
+        summarizes: bool,
+    ) -> Result<()> {
         let values = self.model.session().run_plan(plan, self.feeds.batch(self.step)?, options)?;
         let (loss, summaries) = values.split_at(job.loss.iter().len());
         let loss = loss.first().map(flowstone::Tensor::to_f64s).transpose()?;

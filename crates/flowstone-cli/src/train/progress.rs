@@ -32,7 +32,12 @@ pub(super) struct Progress<'a> {
 }
 
 impl<'a> Progress<'a> {
-    pub(super) fn start(model: &'a Model, folder: &Path, first: u64, last: Option<u64>) -> Result<Self> {
+    pub(super) fn start(
+        model: &'a Model,
+        folder: &Path,
+        first: u64,
+        last: Option<u64>,
+    ) -> Result<Self> {
         let events = EventWriter::create(folder, "")?;
         let graph = model.session().graph().read().to_def().encode()?;
         events.write(first as i64, What::GraphDef(graph.into()))?;
@@ -40,16 +45,33 @@ impl<'a> Progress<'a> {
         let restart = SessionLog { status: SessionStatus::Start.into(), ..Default::default() };
         events.write(first.saturating_add(1) as i64, What::SessionLog(restart))?;
         let (bar, template) = match last {
-            Some(last) => (ProgressBar::new(last.saturating_sub(first)), "{bar:20} {eta:>3}  {wide_msg}"),
+            Some(last) => {
+                (ProgressBar::new(last.saturating_sub(first)), "{bar:20} {eta:>3}  {wide_msg}")
+            }
             None => (ProgressBar::no_length(), "{spinner} {wide_msg}"),
         };
         bar.set_style(ProgressStyle::with_template(template).expect("a valid template"));
         let now = Instant::now();
-        Ok(Progress { model, events, bar, first, step: first, loss: None, start: now, drawn: now, printed: (now, first) })
+        Ok(Progress {
+            model,
+            events,
+            bar,
+            first,
+            step: first,
+            loss: None,
+            start: now,
+            drawn: now,
+            printed: (now, first),
+        })
     }
 
     /// Takes note of a step, and of the summaries that it fetched, if it did.
-    pub(super) fn advance(&mut self, step: u64, loss: Option<f64>, summaries: Option<&[Tensor]>) -> Result<()> {
+    pub(super) fn advance(
+        &mut self,
+        step: u64,
+        loss: Option<f64>,
+        summaries: Option<&[Tensor]>,
+    ) -> Result<()> {
         let (taken, now) = (step - self.first, Instant::now());
         let average = self.loss.unwrap_or_default();
         self.loss = loss.map(|loss| average + (loss - average) / taken.min(SMOOTHING) as f64);
@@ -80,9 +102,15 @@ impl<'a> Progress<'a> {
             1e-3..1e6 | 0.0 => format!("  loss {loss:.5}"),
             _ => format!("  loss {loss:.3e}"),
         });
-        let mut line = format!("step {}{}  {:.1} steps/s", self.step, loss.unwrap_or_default(), self.steps_per_second());
+        let mut line = format!(
+            "step {}{}  {:.1} steps/s",
+            self.step,
+            loss.unwrap_or_default(),
+            self.steps_per_second()
+        );
         for queue in self.model.session().metrics().queues {
-            let capacity = queue.capacity.map(|capacity| format!("/{capacity}")).unwrap_or_default();
+            let capacity =
+                queue.capacity.map(|capacity| format!("/{capacity}")).unwrap_or_default();
             line += &format!("  {} {}{capacity}", inline(&queue.name), queue.depth);
         }
         line

@@ -3,7 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use flowstone::{Bytes, Code, Effects, Error, Graph, Model, Node, NodeId, Output, Plan, QueueRunner, Result, Tensor};
+use flowstone::{
+    Bytes, Code, Effects, Error, Graph, Model, Node, NodeId, Output, Plan, QueueRunner, Result,
+    Tensor,
+};
 use flowstone_formats::proto::VariableDef;
 use flowstone_tensor::{bail, ensure};
 
@@ -31,23 +34,38 @@ fn marked<'a>(graph: &'a Graph, marks: &'a [bool]) -> impl Iterator<Item = (Node
 }
 
 impl Job {
-    pub(super) fn new(model: &Model, targets: &[String], loss: Option<&str>, feeds: &Feeds) -> Result<Job> {
+    pub(super) fn new(
+        model: &Model,
+        targets: &[String],
+        loss: Option<&str>,
+        feeds: &Feeds,
+    ) -> Result<Job> {
         let graph = model.session().graph().read().clone();
-        let mut targets = targets.iter().map(|name| graph.node_named(name)).collect::<Result<Vec<_>>>()?;
+        let mut targets =
+            targets.iter().map(|name| graph.node_named(name)).collect::<Result<Vec<_>>>()?;
         if targets.is_empty() {
             targets.push(marks::train_op(model, &graph)?);
         }
-        let needed_by = |roots: &[NodeId]| graph.needed_by(roots.iter().copied(), |tensor| feeds.is_fed(tensor));
+        let needed_by = |roots: &[NodeId]| {
+            graph.needed_by(roots.iter().copied(), |tensor| feeds.is_fed(tensor))
+        };
         let in_step = needed_by(&targets);
         // Reporting must not take a second batch, change anything, or need another input.
         let is_harmless = |node: &Node| {
             let registry = model.session().registry();
-            let has_kernel = registry.spec(node.op()).is_some_and(|spec| spec.kernels().next().is_some());
-            let has_effect = has_kernel && registry.effects(node.op()) >= Effects::Writes && node.op() != "Assert";
-            !(has_effect || is_queue(node) || node.op() == "Placeholder" || node.op().contains("Iterator"))
+            let has_kernel =
+                registry.spec(node.op()).is_some_and(|spec| spec.kernels().next().is_some());
+            let has_effect = has_kernel
+                && registry.effects(node.op()) >= Effects::Writes
+                && node.op() != "Assert";
+            !(has_effect
+                || is_queue(node)
+                || node.op() == "Placeholder"
+                || node.op().contains("Iterator"))
         };
         let is_free = |within: &[bool], root: NodeId| {
-            marked(&graph, &needed_by(&[root])).all(|(id, node)| within[id.index()] || is_harmless(node))
+            marked(&graph, &needed_by(&[root]))
+                .all(|(id, node)| within[id.index()] || is_harmless(node))
         };
         let loss = match loss {
             Some(name) => Some(graph.output_named(name)?),
@@ -56,16 +74,30 @@ impl Job {
         let mut roots: Vec<_> = targets.iter().copied().chain(loss.map(|loss| loss.node)).collect();
         let (mut idle, mut runners) = (model.queue_runners()?, Vec::new());
         let mut needed = needed_by(&roots);
-        while let Some(at) = idle.iter().position(|r| graph.node_named(&r.queue).is_ok_and(|id| needed[id.index()])) {
+        while let Some(at) =
+            idle.iter().position(|r| graph.node_named(&r.queue).is_ok_and(|id| needed[id.index()]))
+        {
             let runner = idle.remove(at);
-            roots.extend(runner.enqueue_ops.iter().map(|name| graph.node_named(name)).collect::<Result<Vec<_>>>()?);
+            roots.extend(
+                runner
+                    .enqueue_ops
+                    .iter()
+                    .map(|name| graph.node_named(name))
+                    .collect::<Result<Vec<_>>>()?,
+            );
             runners.push(runner);
             needed = needed_by(&roots);
         }
-        let listed = model.meta_graph().nodes("summaries").iter().filter_map(|name| graph.output_named(name).ok());
+        let listed = model
+            .meta_graph()
+            .nodes("summaries")
+            .iter()
+            .filter_map(|name| graph.output_named(name).ok());
         // What only a runner runs is no part of a step, apart from the queues themselves.
         let mut shared = needed_by(&roots[..targets.len() + loss.iter().len()]);
-        marked(&graph, &needed).filter(|(_, node)| is_queue(node)).for_each(|(id, _)| shared[id.index()] = true);
+        marked(&graph, &needed)
+            .filter(|(_, node)| is_queue(node))
+            .for_each(|(id, _)| shared[id.index()] = true);
         let summaries: Vec<_> = listed.filter(|summary| is_free(&shared, summary.node)).collect();
         roots.extend(summaries.iter().map(|summary| summary.node));
         let job = Job { targets, loss, summaries, runners, needed: needed_by(&roots) };
@@ -78,18 +110,32 @@ impl Job {
     fn check(&self, model: &Model, graph: &Graph, feeds: &Feeds) -> Result<()> {
         let nodes = || marked(graph, &self.needed);
         let mut missing = String::new();
-        for (id, _) in nodes().filter(|(id, node)| node.op() == "Placeholder" && !feeds.is_fed(id.output(0))) {
+        for (id, _) in
+            nodes().filter(|(id, node)| node.op() == "Placeholder" && !feeds.is_fed(id.output(0)))
+        {
             let wanted = crate::call::wanted(model, &Default::default(), id.into())?;
             missing += &format!("\n--input {}=VALUE  ({wanted})", wanted.name);
         }
-        let iterator = nodes().find(|(_, node)| node.op() == "IteratorGetNext").map(|(_, node)| &node.name);
-        let other_way = iterator.map(|name| format!("\nOr feed the batches themselves: --input {name}:0=VALUE and so on."));
-        ensure!(missing.is_empty(), "the model needs more inputs:{missing}{}", other_way.unwrap_or_default());
+        let iterator =
+            nodes().find(|(_, node)| node.op() == "IteratorGetNext").map(|(_, node)| &node.name);
+        let other_way = iterator.map(|name| {
+            format!("\nOr feed the batches themselves: --input {name}:0=VALUE and so on.")
+        });
+        ensure!(
+            missing.is_empty(),
+            "the model needs more inputs:{missing}{}",
+            other_way.unwrap_or_default()
+        );
         for (id, queue) in nodes().filter(|(_, node)| is_queue(node)) {
             let mut enqueues = nodes().filter(|(_, node)| node.op().starts_with("QueueEnqueue"));
-            let has_runner = self.runners.iter().any(|runner| graph.node_named(&runner.queue) == Ok(id));
-            if !has_runner && !enqueues.any(|(_, node)| graph.needed_by([node.inputs[0].node], |_| false)[id.index()]) {
-                let reader = nodes().find(|(_, node)| node.op().contains("Dequeue") && node.inputs[0].node == id);
+            let has_runner =
+                self.runners.iter().any(|runner| graph.node_named(&runner.queue) == Ok(id));
+            if !has_runner
+                && !enqueues
+                    .any(|(_, node)| graph.needed_by([node.inputs[0].node], |_| false)[id.index()])
+            {
+                let reader = nodes()
+                    .find(|(_, node)| node.op().contains("Dequeue") && node.inputs[0].node == id);
                 let reader = reader.map_or("DEQUEUE", |(_, node)| &node.name);
                 bail!(
                     FailedPrecondition,
@@ -108,7 +154,10 @@ impl Job {
             return say(format_args!("training with {}", targets.join(", ")));
         };
         let (name, dtype) = (graph.output_name(loss), graph.dtype(loss)?);
-        ensure!(dtype.is_float() || dtype.is_integer(), "the loss '{name}' is {dtype}, not a real number");
+        ensure!(
+            dtype.is_float() || dtype.is_integer(),
+            "the loss '{name}' is {dtype}, not a real number"
+        );
         say(format_args!("training with {}, loss {name}", targets.join(", ")))
     }
 
@@ -116,33 +165,57 @@ impl Job {
     pub(super) fn initialize(&self, model: &Model, feeds: &Feeds) -> Result<()> {
         let (session, meta) = (model.session(), model.meta_graph());
         let graph = session.graph().read().clone();
-        let saver = meta.saver.as_ref().map(|saver| graph.node_named(&saver.save_tensor_name)).transpose()?;
+        let saver = meta
+            .saver
+            .as_ref()
+            .map(|saver| graph.node_named(&saver.save_tensor_name))
+            .transpose()?;
         let saved = graph.needed_by(saver, |_| false);
-        let described: Vec<VariableDef> = [meta.messages("variables")?, meta.messages("local_variables")?].concat();
+        let described: Vec<VariableDef> =
+            [meta.messages("variables")?, meta.messages("local_variables")?].concat();
         let (mut probes, mut initializers) = (Vec::new(), Vec::new());
         for id in Model::variable_nodes(&graph) {
             let def = described.iter().find(|def| graph.node_named(&def.variable_name) == Ok(id));
-            let name = def.map_or_else(|| format!("{}/Assign", graph[id].name), |def| def.initializer_name.clone());
+            let name = def.map_or_else(
+                || format!("{}/Assign", graph[id].name),
+                |def| def.initializer_name.clone(),
+            );
             let is_used = self.needed.get(id.index()) == Some(&true) || saved[id.index()];
             if let Some(initializer) = graph.node_named(&name).ok().filter(|_| is_used) {
-                let op = if graph[id].op() == "VarHandleOp" { "VarIsInitializedOp" } else { "IsVariableInitialized" };
+                let op = if graph[id].op() == "VarHandleOp" {
+                    "VarIsInitializedOp"
+                } else {
+                    "IsVariableInitialized"
+                };
                 probes.push(session.graph().write().apply(op, &[id.into()])?);
                 initializers.push(initializer);
             }
         }
-        let run = |fetches: &[Output], targets: &[NodeId]| session.run_plan(&session.prepare(&[], fetches, targets)?, vec![], &run_options());
+        let run = |fetches: &[Output], targets: &[NodeId]| {
+            let plan = session.prepare(&[], fetches, targets)?;
+            session.run_plan(&plan, vec![], &run_options())
+        };
         let is_stale = |initializer: NodeId| {
             let reads = || graph.needed_by([initializer], |_| false);
-            !feeds.paths.is_empty() && marked(&graph, &reads()).any(|(id, _)| feeds.paths.contains(&id))
+            !feeds.paths.is_empty()
+                && marked(&graph, &reads()).any(|(id, _)| feeds.paths.contains(&id))
         };
         let states = initializers.into_iter().zip(run(&probes, &[])?);
         // One at a time and in order, since an initial value may read an earlier variable.
-        for (initializer, _) in states.filter(|(id, has_value)| *has_value == false.into() || is_stale(*id)) {
+        for (initializer, _) in
+            states.filter(|(id, has_value)| *has_value == false.into() || is_stale(*id))
+        {
             run(&[], &[initializer])?;
         }
-        for (iterator, _) in marked(&graph, &self.needed).filter(|(_, node)| node.op().starts_with("Iterator")) {
-            let makes_it = |node: &Node| node.op() == "MakeIterator" && node.inputs[1].node == iterator;
-            run(&[], &Vec::from_iter(graph.nodes().find(|(_, node)| makes_it(node)).map(|(id, _)| id)))?;
+        for (iterator, _) in
+            marked(&graph, &self.needed).filter(|(_, node)| node.op().starts_with("Iterator"))
+        {
+            let makes_it =
+                |node: &Node| node.op() == "MakeIterator" && node.inputs[1].node == iterator;
+            run(
+                &[],
+                &Vec::from_iter(graph.nodes().find(|(_, node)| makes_it(node)).map(|(id, _)| id)),
+            )?;
         }
         Ok(())
     }
@@ -164,18 +237,22 @@ impl Job {
         let graph = model.session().graph().read();
         // A pattern is read by a variable's initialiser, and a dataset by its iterator's.
         let is_used = |input: &Output| self.needed.get(input.node.index()) == Some(&true);
-        let is_initializer = |node: &Node| node.op().starts_with("Assign") || node.op() == "MakeIterator";
+        let is_initializer =
+            |node: &Node| node.op().starts_with("Assign") || node.op() == "MakeIterator";
         let roots = graph.nodes().filter(|(id, node)| {
             is_used(&id.output(0)) || (is_initializer(node) && node.inputs.iter().any(is_used))
         });
-        let read = graph.needed_by(roots.map(|(id, _)| id), |tensor| graph[tensor.node].op().starts_with("Restore"));
+        let read = graph.needed_by(roots.map(|(id, _)| id), |tensor| {
+            graph[tensor.node].op().starts_with("Restore")
+        });
         let baked_path = |(_, node): (NodeId, &Node)| {
             let value: Tensor = node.attr("value").ok()?;
             let path = String::from_utf8(value.as_slice::<Bytes>().ok()?.first()?.to_vec()).ok()?;
             let looks_like_one = path.contains(['.', '*']) && !path.contains([' ', ':']);
             let is_suspect = error.code() == Code::PermissionDenied || !Path::new(&path).exists();
-            (looks_like_one && is_suspect)
-                .then(|| format!("The graph reads {path}; to replace that, pass --input {}=PATH", node.name))
+            (looks_like_one && is_suspect).then(|| {
+                format!("The graph reads {path}; to replace that, pass --input {}=PATH", node.name)
+            })
         };
         let hints: Vec<_> = marked(&graph, &read).filter_map(baked_path).take(4).collect();
         hints.into_iter().fold(error, Error::note)

@@ -3,6 +3,7 @@
 mod inputs;
 mod inspect;
 mod limits;
+mod train;
 
 use std::path::PathBuf;
 use std::process::Command;

@@ -63,7 +63,8 @@ pub fn prefix_of(file: &Path) -> Option<PathBuf> {
 }
 
 /// Makes a checkpoint the latest in its folder's `checkpoint` file, and then deletes all but the
-/// last `max_to_keep` of those that the file lists there. With 0, it deletes none.
+/// last `max_to_keep` of those that the file lists there. With 0, it deletes none. Those whose names
+/// differ in more than the number at the end are only dropped from the list.
 pub fn record(prefix: &Path, max_to_keep: usize) -> Result<()> {
     let _lock = publish::lock_folder(prefix)?;
     let index = index_path(prefix);
@@ -82,7 +83,9 @@ pub fn record(prefix: &Path, max_to_keep: usize) -> Result<()> {
     files::replace(&folder.join(STATE_FILE), |out| {
         out.write_all(state.as_bytes()).map_err(write_failure)
     })?;
-    let old = old.iter().filter(|name| !kept.contains(name));
+    // The folder may also hold checkpoints that someone else made under another name.
+    let stem = |name: &str| name.trim_end_matches(|c: char| c.is_ascii_digit()).to_owned();
+    let old = old.iter().filter(|name| !kept.contains(name) && stem(name) == stem(newest));
     old.into_iter().try_for_each(|name| delete(folder, &folder.join(name)))
 }
 

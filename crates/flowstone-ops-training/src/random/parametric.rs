@@ -164,7 +164,7 @@ pub(super) fn multinomial(ctx: &Context<'_>, source: &Source) -> Result<Tensor> 
     let (rows, classes, samples) = (logits.shape()[0], logits.shape()[1], samples as usize);
     ensure!(classes > 0, "num_classes should be positive, got {classes}");
     let mut output = Tensor::scratch(DType::I64, [rows, samples])?;
-    let words = samples.next_multiple_of(4) * if logits.dtype() == DType::F64 { 2 } else { 1 };
+    let words = samples.next_multiple_of(4) * 2;
     let mut sampler = Sampler::new(source.reserve_for(ctx, rows * words)?);
     let mut logits = logits.to_f64s()?;
     let drawn = output.as_mut_slice::<i64>()?;

@@ -27,10 +27,14 @@ impl EventWriter {
     /// Starts a new file in `folder`, which is made if need be. `suffix` ends the file's name.
     pub fn create(folder: &Path, suffix: &str) -> Result<EventWriter> {
         static NEXT: AtomicU32 = AtomicU32::new(0);
-        ensure!(!suffix.contains(['/', '\\']), "the suffix '{suffix}' is not part of a file's name");
+        ensure!(
+            !suffix.contains(['/', '\\']),
+            "the suffix '{suffix}' is not part of a file's name"
+        );
         fs::create_dir_all(folder).map_err(failure(folder))?;
         // TensorBoard reads files in the order of their names.
-        let (now, process, serial) = (seconds_now(), std::process::id(), NEXT.fetch_add(1, Relaxed));
+        let (now, process, serial) =
+            (seconds_now(), std::process::id(), NEXT.fetch_add(1, Relaxed));
         let path = folder.join(format!("events.out.tfevents.{now:.6}.{process}.{serial}{suffix}"));
         let writer = EventWriter { file: File::create_new(&path).map_err(failure(&path))?, path };
         writer.write(0, What::FileVersion("brain.Event:2".into()))?;

@@ -3,9 +3,9 @@
 use std::sync::{Arc, LazyLock};
 
 use flowstone_formats::image::encode_png;
+use flowstone_formats::proto::HistogramProto;
 use flowstone_formats::proto::summary::value::Value as Content;
 use flowstone_formats::proto::summary::{Audio, Image, Value};
-use flowstone_formats::proto::HistogramProto;
 use flowstone_formats::{Codec, decode_message};
 use flowstone_runtime::Function;
 use flowstone_runtime::graph::{Body, Library};
@@ -58,8 +58,14 @@ pub(super) fn histogram(ctx: &Context<'_>) -> Result<Vec<Value>> {
 }
 
 /// One entry for each of the first few rows of the `tensor` input.
-fn each_row(ctx: &Context<'_>, kind: &str, limit: &str, content: &dyn Fn(Tensor) -> Result<Content>) -> Result<Vec<Value>> {
-    let (tag, batch, limit) = (text(ctx, "tag")?, ctx.named_input("tensor")?, ctx.operation().attr(limit)?);
+fn each_row(
+    ctx: &Context<'_>,
+    kind: &str,
+    limit: &str,
+    content: &dyn Fn(Tensor) -> Result<Content>,
+) -> Result<Vec<Value>> {
+    let (tag, batch, limit) =
+        (text(ctx, "tag")?, ctx.named_input("tensor")?, ctx.operation().attr(limit)?);
     let one = |row: usize| {
         let tag = if limit > 1 { format!("{tag}/{kind}/{row}") } else { format!("{tag}/{kind}") };
         Ok(entry(tag, content(batch.row(row)?)?))
@@ -72,11 +78,16 @@ pub(super) fn images(ctx: &Context<'_>) -> Result<Vec<Value>> {
     let &[_, height, width, channels @ (1 | 3 | 4)] = &shape[..] else {
         bail!(InvalidArgument, "Tensor must be 4-D with last dim 1, 3, or 4, not {shape}");
     };
-    let bad_color = ctx.named_input("bad_color").cloned().or_else(|_| ctx.operation().attr("bad_color"))?;
+    let bad_color =
+        ctx.named_input("bad_color").cloned().or_else(|_| ctx.operation().attr("bad_color"))?;
     let bad_color = bad_color.as_slice::<u8>()?;
     ensure!(bad_color.len() >= channels, "bad_color must have at least {channels} elements");
     each_row(ctx, "image", "max_images", &|image| {
-        let pixels = if image.dtype() == DType::U8 { image } else { to_pixels(&image, &bad_color[..channels])? };
+        let pixels = if image.dtype() == DType::U8 {
+            image
+        } else {
+            to_pixels(&image, &bad_color[..channels])?
+        };
         let [height, width, colorspace] = [height, width, channels].map(|size| size as i32);
         let encoded_image_string = encode_png(&pixels, -1)?.into();
         Ok(Content::Image(Image { height, width, colorspace, encoded_image_string }))
@@ -89,13 +100,17 @@ fn to_pixels(image: &Tensor, bad_color: &[u8]) -> Result<Tensor> {
     let is_finite = |pixel: &&[f64]| pixel.iter().all(|value| value.is_finite());
     let finite = || values.chunks(bad_color.len()).filter(is_finite).flatten();
     let largest = finite().fold(0f64, |largest, value| largest.max(value.abs())) as f32;
-    let (span, offset) = if finite().any(|&value| value < 0.0) { (127.0, 128.0) } else { (255.0, 0.0) };
+    let (span, offset) =
+        if finite().any(|&value| value < 0.0) { (127.0, 128.0) } else { (255.0, 0.0) };
     let scale = if largest < 1e-6 { 0.0 } else { span / largest };
     let convert = |pixel: &[f64]| match is_finite(&pixel) {
         true => pixel.iter().map(|&value| (value as f32 * scale + offset) as u8).collect(),
         false => bad_color.to_vec(),
     };
-    Tensor::from_slice(image.shape(), &values.chunks(bad_color.len()).flat_map(convert).collect::<Vec<_>>())
+    Tensor::from_slice(
+        image.shape(),
+        &values.chunks(bad_color.len()).flat_map(convert).collect::<Vec<_>>(),
+    )
 }
 
 pub(super) fn audio(ctx: &Context<'_>) -> Result<Vec<Value>> {
@@ -106,9 +121,11 @@ pub(super) fn audio(ctx: &Context<'_>) -> Result<Vec<Value>> {
         Err(_) => ctx.operation().attr("sample_rate")?,
     };
     ensure!(sample_rate > 0.0, "sample_rate must be > 0, got {sample_rate}");
-    let (frames, channels, encoder) = (shape[1], shape.get(2).copied().unwrap_or(1), wav_encoder()?);
+    let (frames, channels, encoder) =
+        (shape[1], shape.get(2).copied().unwrap_or(1), wav_encoder()?);
     each_row(ctx, "audio", "max_outputs", &|clip| {
-        let inputs = vec![clip.reshape([frames, channels])?, (sample_rate.round().max(1.0) as i32).into()];
+        let inputs =
+            vec![clip.reshape([frames, channels])?, (sample_rate.round().max(1.0) as i32).into()];
         Ok(Content::Audio(Audio {
             sample_rate,
             num_channels: channels as i64,
@@ -126,14 +143,19 @@ fn wav_encoder() -> Result<Function> {
     let arguments = vec![clip, graph.placeholder("rate", DType::I32, [])?];
     let results = vec![graph.apply("EncodeWav", &arguments)?];
     let mut library = Library::default();
-    library.add_function(Body { graph, arguments, results, control_results: vec![] }.to_function("encode")?)?;
+    library.add_function(
+        Body { graph, arguments, results, control_results: vec![] }.to_function("encode")?,
+    )?;
     Function::new(&Arc::new(library), FuncRef::new("encode"))
 }
 
 pub(super) fn tensor(ctx: &Context<'_>) -> Result<Vec<Value>> {
     let content = Content::Tensor(ctx.named_input("tensor")?.to_proto()?);
     if ctx.num_inputs() == 1 {
-        return Ok(vec![Value { node_name: ctx.node_name().into(), ..entry(String::new(), content) }]);
+        return Ok(vec![Value {
+            node_name: ctx.node_name().into(),
+            ..entry(String::new(), content)
+        }]);
     }
     let metadata = Some(decode_message(ctx.scalar_input(ctx.num_inputs() - 1)?)?);
     Ok(vec![Value { metadata, ..entry(text(ctx, "tag")?, content) }])

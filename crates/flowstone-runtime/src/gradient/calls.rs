@@ -137,8 +137,9 @@ impl Pass<'_> {
         let types = call_types(&Body::instantiate(graph.library(), &function)?)?;
         let call = self.op(graph, "StatefulPartitionedCall").inputs(inputs).attrs(&types);
         let call = call.attr("f", function).finish()?;
-        let gives = graph[call].output_types().len();
-        Ok((0..wanted.len()).map(|i| (wanted[i] && i < gives).then(|| call.output(i))).collect())
+        let (gives, takes) = (graph[call].output_types().len(), wanted.len());
+        ensure!(gives == takes, "the gradient function has {gives} results for {takes} arguments");
+        Ok((0..takes).map(|index| wanted[index].then(|| call.output(index))).collect())
     }
 
     /// Each branch also returns a record, from which the same branch of a second conditional goes back.

@@ -26,7 +26,13 @@ pub(super) struct Copier<'a> {
 }
 
 impl<'a> Copier<'a> {
-    pub(super) fn new(source: &'a Graph, places: Places, prefix: String, waits_for: Vec<NodeId>, depth: usize) -> Self {
+    pub(super) fn new(
+        source: &'a Graph,
+        places: Places,
+        prefix: String,
+        waits_for: Vec<NodeId>,
+        depth: usize,
+    ) -> Self {
         let may_inline = !source.nodes().any(|(_, node)| node.op().ends_with("Switch"));
         Copier { source, places, prefix, waits_for, depth, may_inline }
     }
@@ -42,12 +48,15 @@ impl<'a> Copier<'a> {
         while let Some((id, is_ready)) = stack.pop().or_else(|| later.pop()) {
             let node = &source[id];
             if is_ready {
-                let copy = self.copy_node(target, node).map_err(|error| error.at_node(&node.name))?;
+                let copy =
+                    self.copy_node(target, node).map_err(|error| error.at_node(&node.name))?;
                 for index in 0..node.output_types().len().max(1) {
                     self.places.entry(id.output(index)).or_insert(copy.output(index));
                 }
                 merges.extend(node.sources().any(is_back_edge).then_some((id, copy)));
-            } else if !(node.output_types().len() == 1 && self.places.contains_key(&id.into())) && entered.insert(id) {
+            } else if !(node.output_types().len() == 1 && self.places.contains_key(&id.into()))
+                && entered.insert(id)
+            {
                 stack.push((id, true));
                 let missing = node.inputs.iter().filter(|input| !self.places.contains_key(input));
                 for next in missing.map(|input| input.node).chain(node.controls.iter().copied()) {
@@ -65,11 +74,14 @@ impl<'a> Copier<'a> {
     fn copy_node(&self, target: &mut Graph, node: &Node) -> Result<NodeId> {
         node.check()?;
         // A back edge is missing until its loop is complete.
-        let known: Vec<_> = node.inputs.iter().map(|input| self.places.get(input).copied()).collect();
-        let stand_in = known.iter().flatten().next().copied().filter(|_| node.op().ends_with("Merge"));
+        let known: Vec<_> =
+            node.inputs.iter().map(|input| self.places.get(input).copied()).collect();
+        let stand_in =
+            known.iter().flatten().next().copied().filter(|_| node.op().ends_with("Merge"));
         let inputs: Option<Vec<_>> = known.iter().map(|input| input.or(stand_in)).collect();
         let controls = node.controls.iter().map(|&id| Some(self.places.get(&id.into())?.node));
-        let (Some(mut inputs), Some(mut controls)) = (inputs, controls.collect::<Option<Vec<_>>>()) else {
+        let (Some(mut inputs), Some(mut controls)) = (inputs, controls.collect::<Option<Vec<_>>>())
+        else {
             bail!(InvalidArgument, "the node depends on itself outside a loop");
         };
         controls.extend(&self.waits_for);
@@ -79,7 +91,9 @@ impl<'a> Copier<'a> {
         let mut attrs: Attrs = plain.map(|(name, value)| (name, value.clone())).collect();
         let types = inputs.iter().map(|&input| target.dtype(input)).collect::<Result<Vec<_>>>()?;
         let fits = |(expected, &input): (&flowstone_graph::EdgeType, &Output)| {
-            target.output_type(input).is_ok_and(|actual| actual.is_some_and(|actual| expected.accepts(actual)))
+            target
+                .output_type(input)
+                .is_ok_and(|actual| actual.is_some_and(|actual| expected.accepts(actual)))
         };
         let is_unchanged = node.input_types().iter().zip(&inputs).all(fits);
         let mut op = node.op();
@@ -88,7 +102,10 @@ impl<'a> Copier<'a> {
                 return self.inline(target, &function, name, &inputs, controls);
             }
             let (function, results) = self.specialize(target, &function, &types)?;
-            (op, attrs) = ("StatefulPartitionedCall", Attrs::default().with("f", function).with("Tout", results));
+            (op, attrs) = (
+                "StatefulPartitionedCall",
+                Attrs::default().with("f", function).with("Tout", results),
+            );
         } else if ["If", "Case", "While"].contains(&op.trim_start_matches("Stateless")) {
             self.specialize_control_flow(target, op, &mut attrs, &types)?;
         } else if op == "VarHandleOp" {
@@ -96,7 +113,8 @@ impl<'a> Copier<'a> {
         } else if !is_unchanged {
             let mut constant = |value: Tensor| {
                 let name = target.unique_name(&format!("{name}/value"));
-                let constant = target.op("Const").name(name).attr("dtype", value.dtype()).attr("value", value);
+                let constant =
+                    target.op("Const").name(name).attr("dtype", value.dtype()).attr("value", value);
                 constant.after([inputs[inputs.len() - 1].node]).output()
             };
             (op, attrs) = match op.strip_prefix("Ref").unwrap_or(op) {
@@ -113,11 +131,15 @@ impl<'a> Copier<'a> {
                     inputs = vec![constant(true.into())?];
                     ("Identity", Attrs::default())
                 }
-                op @ ("Identity" | "IdentityN" | "Switch" | "Merge" | "Enter" | "Exit" | "NextIteration") => {
+                op @ ("Identity" | "IdentityN" | "Switch" | "Merge" | "Enter" | "Exit"
+                | "NextIteration") => {
                     attrs.remove("T");
                     (op, attrs)
                 }
-                _ => bail!(FailedPrecondition, "the outputs need this {op}, which changes a variable, so they cannot be frozen"),
+                _ => bail!(
+                    FailedPrecondition,
+                    "the outputs need this {op}, which changes a variable, so they cannot be frozen"
+                ),
             };
         }
         let name = target.unique_name(&name);
@@ -125,41 +147,79 @@ impl<'a> Copier<'a> {
     }
 
     /// Copies a function's body, and gives its results and the nodes that must run.
-    fn expand(&self, target: &mut Graph, function: &FuncRef, prefix: String, arguments: &[Output], waits_for: Vec<NodeId>) -> Result<(Vec<Output>, Vec<NodeId>)> {
+    fn expand(
+        &self,
+        target: &mut Graph,
+        function: &FuncRef,
+        prefix: String,
+        arguments: &[Output],
+        waits_for: Vec<NodeId>,
+    ) -> Result<(Vec<Output>, Vec<NodeId>)> {
         let body = Body::instantiate(self.source.library(), function)?;
         let (takes, given) = (body.arguments.len(), arguments.len());
-        ensure!(takes == given, "function '{}' takes {takes} arguments, got {given}", function.name);
-        let is_read = |id: &NodeId| matches!(body.graph[*id].op(), "ReadVariableOp" | "ResourceGather");
-        let effects: Vec<_> = body.control_results.iter().copied().filter(|id| !is_read(id)).collect();
-        let roots: Vec<_> = body.results.iter().map(|result| result.node).chain(effects.iter().copied()).collect();
+        ensure!(
+            takes == given,
+            "function '{}' takes {takes} arguments, got {given}",
+            function.name
+        );
+        let is_read =
+            |id: &NodeId| matches!(body.graph[*id].op(), "ReadVariableOp" | "ResourceGather");
+        let effects: Vec<_> =
+            body.control_results.iter().copied().filter(|id| !is_read(id)).collect();
+        let roots: Vec<_> =
+            body.results.iter().map(|result| result.node).chain(effects.iter().copied()).collect();
         let places = body.arguments.iter().copied().zip(arguments.iter().copied()).collect();
-        let places = Copier::new(&body.graph, places, prefix, waits_for, self.depth + 1).copy(target, &roots)?;
+        let places = Copier::new(&body.graph, places, prefix, waits_for, self.depth + 1)
+            .copy(target, &roots)?;
         let results = body.results.iter().map(|result| places[result]).collect();
         Ok((results, effects.iter().map(|&id| places[&id.into()].node).collect()))
     }
 
     /// The call's node stays, to pass the results on under their old names.
-    fn inline(&self, target: &mut Graph, function: &FuncRef, name: String, inputs: &[Output], controls: Vec<NodeId>) -> Result<NodeId> {
-        let (results, effects) = self.expand(target, function, format!("{name}/"), inputs, controls.clone())?;
-        let (op, name) = (if results.is_empty() { "NoOp" } else { "IdentityN" }, target.unique_name(&name));
+    fn inline(
+        &self,
+        target: &mut Graph,
+        function: &FuncRef,
+        name: String,
+        inputs: &[Output],
+        controls: Vec<NodeId>,
+    ) -> Result<NodeId> {
+        let (results, effects) =
+            self.expand(target, function, format!("{name}/"), inputs, controls.clone())?;
+        let (op, name) =
+            (if results.is_empty() { "NoOp" } else { "IdentityN" }, target.unique_name(&name));
         target.op(op).name(name).inputs(results).after(effects).after(controls).finish()
     }
 
     /// A copy of a function for arguments of these types, and the types of its results.
-    fn specialize(&self, target: &mut Graph, function: &FuncRef, types: &[DType]) -> Result<(FuncRef, Vec<DType>)> {
+    fn specialize(
+        &self,
+        target: &mut Graph,
+        function: &FuncRef,
+        types: &[DType],
+    ) -> Result<(FuncRef, Vec<DType>)> {
         let mut graph = Graph::with_library(target.library().clone());
         let argument = |&dtype: &DType| graph.op("Placeholder").attr("dtype", dtype).output();
         let arguments = types.iter().map(argument).collect::<Result<Vec<_>>>()?;
-        let (results, control_results) = self.expand(&mut graph, function, String::new(), &arguments, vec![])?;
+        let (results, control_results) =
+            self.expand(&mut graph, function, String::new(), &arguments, vec![])?;
         let types = results.iter().map(|&result| graph.dtype(result)).collect::<Result<_>>()?;
         let library = target.library_mut();
         *library = (**graph.library()).clone();
         let name = format!("{}_frozen_{}", function.name, library.functions().len());
-        library.add_function(Body { graph, arguments, results, control_results }.to_function(&name)?)?;
+        library.add_function(
+            Body { graph, arguments, results, control_results }.to_function(&name)?,
+        )?;
         Ok((FuncRef::new(name), types))
     }
 
-    fn specialize_control_flow(&self, target: &mut Graph, op: &str, attrs: &mut Attrs, inputs: &[DType]) -> Result<()> {
+    fn specialize_control_flow(
+        &self,
+        target: &mut Graph,
+        op: &str,
+        attrs: &mut Attrs,
+        inputs: &[DType],
+    ) -> Result<()> {
         let is_loop = op.ends_with("While");
         let (arguments, list) = if is_loop { (inputs, "T") } else { (&inputs[1..], "Tout") };
         let mut results = inputs.to_vec();
@@ -178,8 +238,11 @@ impl<'a> Copier<'a> {
             }
         }
         // A handle is a scalar, unlike the value that replaces it.
-        let (mut shapes, before): (Vec<PartialShape>, Vec<DType>) = (attrs.get("output_shapes")?, attrs.get(list)?);
-        for (shape, _) in shapes.iter_mut().zip(before.iter().zip(&results)).filter(|(_, (old, new))| old != new) {
+        let (mut shapes, before): (Vec<PartialShape>, Vec<DType>) =
+            (attrs.get("output_shapes")?, attrs.get(list)?);
+        for (shape, _) in
+            shapes.iter_mut().zip(before.iter().zip(&results)).filter(|(_, (old, new))| old != new)
+        {
             *shape = PartialShape::UNKNOWN;
         }
         attrs.remove("Tin");
@@ -193,7 +256,9 @@ impl<'a> Copier<'a> {
 fn callee(graph: &Graph, node: &Node) -> Result<Option<FuncRef>> {
     Ok(match node.op() {
         "PartitionedCall" | "StatefulPartitionedCall" => Some(node.attr("f")?),
-        op if graph.library().has_function(op) => Some(FuncRef { name: op.into(), attrs: node.attrs().clone() }),
+        op if graph.library().has_function(op) => {
+            Some(FuncRef { name: op.into(), attrs: node.attrs().clone() })
+        }
         _ => None,
     })
 }

@@ -24,40 +24,67 @@ impl Model {
         let no_keys = crate::Signature::default();
         let signature = self.default_signature().unwrap_or(&no_keys);
         let inputs = inputs.iter().map(|name| self.resolve(&signature.inputs, name));
-        let outputs = outputs.iter().map(|&name| Ok((name, self.resolve(&signature.outputs, name)?)));
-        self.freeze_tensors(&inputs.collect::<Result<Vec<_>>>()?, &outputs.collect::<Result<Vec<_>>>()?)
+        let outputs =
+            outputs.iter().map(|&name| Ok((name, self.resolve(&signature.outputs, name)?)));
+        self.freeze_tensors(
+            &inputs.collect::<Result<Vec<_>>>()?,
+            &outputs.collect::<Result<Vec<_>>>()?,
+        )
     }
 
     /// [`Model::freeze`], with the names resolved. Each output comes with the name to give it.
     #[doc(hidden)]
     pub fn freeze_tensors(&self, inputs: &[Output], outputs: &[(&str, Output)]) -> Result<Graph> {
         let source = self.session().graph().read().clone();
-        let roots: Vec<_> = outputs.iter().map(|output| output.1).filter(|o| !inputs.contains(o)).map(|o| o.node).collect();
+        let roots: Vec<_> = outputs
+            .iter()
+            .map(|output| output.1)
+            .filter(|o| !inputs.contains(o))
+            .map(|o| o.node)
+            .collect();
         let needed = source.needed_by(roots.iter().copied(), |tensor| inputs.contains(&tensor));
-        let (mut frozen, mut places) = (Graph::with_library(source.library().clone()), Places::default());
+        let (mut frozen, mut places) =
+            (Graph::with_library(source.library().clone()), Places::default());
         for &input in inputs {
             let (node, dtype) = (&source[input.node], source.dtype(input)?);
             let is_whole = input.index == 0 && !needed[input.node.index()];
-            let name = if is_whole { node.name.to_string() } else { format!("{}_{}", node.name, input.index) };
+            let name = if is_whole {
+                node.name.to_string()
+            } else {
+                format!("{}_{}", node.name, input.index)
+            };
             let shape = node.attr("shape").ok().filter(|_| node.op().starts_with("Placeholder"));
             let name = frozen.unique_name(&name);
-            places.insert(input, frozen.placeholder(&name, dtype, shape.unwrap_or(PartialShape::UNKNOWN))?);
+            places.insert(
+                input,
+                frozen.placeholder(&name, dtype, shape.unwrap_or(PartialShape::UNKNOWN))?,
+            );
         }
         for id in Model::variable_nodes(&source).filter(|id| needed[id.index()]) {
             let value = self.value_of(&source[id].name).map_err(|error| self.explain(error))?;
             let constant = frozen.op("Const").name(&*source[id].name).attr("dtype", value.dtype());
             places.insert(id.into(), constant.attr("value", value).output()?);
         }
-        let places = Copier::new(&source, places, String::new(), vec![], 0).copy(&mut frozen, &roots)?;
+        let places =
+            Copier::new(&source, places, String::new(), vec![], 0).copy(&mut frozen, &roots)?;
         let mut kept = Vec::new();
         for &(name, tensor) in outputs {
             let (copy, is_tensor_name) = (places[&tensor], source.output_named(name) == Ok(tensor));
             let name = frozen.unique_name(name);
-            kept.push(if is_tensor_name { copy.node } else { frozen.op("Identity").name(name).input(copy).finish()? });
+            kept.push(if is_tensor_name {
+                copy.node
+            } else {
+                frozen.op("Identity").name(name).input(copy).finish()?
+            });
         }
-        let is_table = |id: &NodeId| ["HashTable", "MutableHashTable"].iter().any(|op| source[*id].op().starts_with(op));
-        let tables = source.nodes().map(|(id, _)| id).filter(|id| needed[id.index()]).filter(is_table);
-        let loads = tables.map(|id| self.load_table(&mut frozen, id, places[&id.into()])).collect::<Result<Vec<_>>>()?;
+        let is_table = |id: &NodeId| {
+            ["HashTable", "MutableHashTable"].iter().any(|op| source[*id].op().starts_with(op))
+        };
+        let tables =
+            source.nodes().map(|(id, _)| id).filter(|id| needed[id.index()]).filter(is_table);
+        let loads = tables
+            .map(|id| self.load_table(&mut frozen, id, places[&id.into()]))
+            .collect::<Result<Vec<_>>>()?;
         if !loads.is_empty() {
             kept.push(frozen.op("NoOp").name(TABLE_INITIALIZER).after(loads).finish()?);
         }
@@ -82,13 +109,20 @@ impl Model {
         let version = if frozen.dtype(copy)? == DType::Resource { "V2" } else { "" };
         let export = {
             let mut graph = self.session().graph().write();
-            let (keys, values): (DType, DType) = (graph[table].attr("key_dtype")?, graph[table].attr("value_dtype")?);
+            let (keys, values): (DType, DType) =
+                (graph[table].attr("key_dtype")?, graph[table].attr("value_dtype")?);
             let export = graph.op(&format!("LookupTableExport{version}")).input(table);
             export.attr("Tkeys", keys).attr("Tvalues", values).finish()?
         };
         let plan = self.session().prepare(&[], &[export.output(0), export.output(1)], &[])?;
-        let entries = self.session().run_plan(&plan, vec![], &Default::default()).map_err(|e| self.explain(e))?;
-        let entries = entries.into_iter().map(|tensor| frozen.constant(tensor)).collect::<Result<Vec<_>>>()?;
+        let entries = self
+            .session()
+            .run_plan(&plan, vec![], &Default::default())
+            .map_err(|e| self.explain(e))?;
+        let entries = entries
+            .into_iter()
+            .map(|tensor| frozen.constant(tensor))
+            .collect::<Result<Vec<_>>>()?;
         frozen.op(&format!("LookupTableImport{version}")).input(copy).inputs(entries).finish()
     }
 }
@@ -96,12 +130,18 @@ impl Model {
 /// The nodes and functions that `roots` need.
 fn pruned(graph: &Graph, roots: Vec<NodeId>) -> GraphDef {
     let needed = graph.needed_by(roots, |_| false);
-    let nodes: Vec<_> = graph.nodes().filter(|(id, _)| needed[id.index()]).map(|(id, _)| graph.node_def(id)).collect();
+    let nodes: Vec<_> = graph
+        .nodes()
+        .filter(|(id, _)| needed[id.index()])
+        .map(|(id, _)| graph.node_def(id))
+        .collect();
     let (mut names, mut unread) = (BTreeSet::new(), Vec::<&NodeDef>::from_iter(&nodes));
     let mut functions = Vec::new();
     while let Some(node) = unread.pop() {
         for name in node.attrs.functions().map(|function| &function.name).chain([&node.op]) {
-            if let Some(function) = graph.library().function(name).ok().filter(|_| names.insert(name)) {
+            if let Some(function) =
+                graph.library().function(name).ok().filter(|_| names.insert(name))
+            {
                 unread.extend(&function.nodes);
                 functions.push((**function).clone());
             }

@@ -3,6 +3,7 @@
 mod files;
 mod likely;
 mod locate;
+mod saver;
 mod signature;
 
 use std::collections::BTreeMap;
