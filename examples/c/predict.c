@@ -23,7 +23,7 @@ static void classify(TF_Session* session, TF_Graph* graph, TF_Status* status) {
   const int64_t dims[] = {1, SIDE, SIDE, 1};
   TF_Tensor* image = TF_AllocateTensor(TF_UINT8, dims, 4, SIDE * SIDE);
   unsigned char* pixels = TF_TensorData(image);
-  for (int i = 0; i < SIDE * SIDE; i++) pixels[i] = PICTURE[i] == '#' ? 255 : 0;
+  for (int i = 0; i < SIDE * SIDE; i++) pixels[i] = PICTURE[i] == '#' ? 0 : 255;
 
   /* `flowstone inspect MODEL` lists these names. */
   TF_Output input = {TF_GraphOperationByName(graph, "serving_default_image"), 0};

@@ -15,7 +15,6 @@ from starlette.responses import Response
 import flowstone
 
 
-@serve.deployment
 class Predictor:
     def __init__(self, model: flowstone.Model) -> None:
         self.model = model
@@ -24,7 +23,10 @@ class Predictor:
         try:
             # A run releases the GIL, so the replica keeps accepting requests meanwhile.
             outputs = await asyncio.to_thread(self.model, await request.json())
-            status, answer = 200, json.dumps({k: v.tolist() for k, v in outputs.items()}, default=bytes.decode)
+            status, answer = (
+                200,
+                json.dumps({k: v.tolist() for k, v in outputs.items()}, default=bytes.decode),
+            )
         except (ValueError, flowstone.errors.InvalidArgumentError) as error:
             status, answer = 400, json.dumps({"error": str(error)})
         return Response(answer, status, media_type="application/json")
@@ -33,4 +35,4 @@ class Predictor:
 def build(arguments: dict[str, str]) -> serve.Application:
     """The model is pickled with the application, so replicas need no copy of its files."""
     model = flowstone.load(arguments["model"], threads=1)
-    return Predictor.options(num_replicas=int(arguments.get("replicas", 2))).bind(model)
+    return serve.deployment(Predictor, num_replicas=int(arguments.get("replicas", 2))).bind(model)

@@ -1,7 +1,7 @@
 """Run TensorFlow graphs without TensorFlow.
 
-    model = flowstone.load("saved_model")
-    outputs = model.signatures["serving_default"](x=array)
+model = flowstone.load("saved_model")
+outputs = model.signatures["serving_default"](x=array)
 """
 
 from flowstone import _native, errors

@@ -28,7 +28,7 @@ def name_of(element: object) -> str:
     return name
 
 
-def dtype_name(dtype: Any) -> str:  # noqa: ANN401
+def dtype_name(dtype: Any) -> str:
     """TensorFlow's name for a type given as text, NumPy's type, or TensorFlow's."""
     import numpy as np
 

@@ -18,7 +18,7 @@ class TensorSpec(NamedTuple):
     shape: tuple[int | None, ...] | None
 
 
-def make_spec(parts: _native.Spec) -> TensorSpec:
+def make_spec(parts: _native._Spec) -> TensorSpec:
     name, dtype, shape = parts
     return TensorSpec(name, dtype, None if shape is None else tuple(shape))
 

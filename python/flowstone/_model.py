@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Signature:
     """One way to run a model: call it with its `inputs` by key, and get its `outputs` by key."""
 
-    def __init__(self, session: Session, parts: _native.SignatureParts) -> None:
+    def __init__(self, session: Session, parts: _native._SignatureParts) -> None:
         inputs, outputs, self._defaults = parts
         self.inputs: Mapping[str, TensorSpec] = {key: make_spec(s) for key, s in inputs.items()}
         self.outputs: Mapping[str, TensorSpec] = {key: make_spec(s) for key, s in outputs.items()}
@@ -67,7 +67,7 @@ class Bundle(NamedTuple):
     files: dict[str, bytes]
     entry: str
     settings: Settings
-    default: _native.SignatureParts | None
+    default: _native._SignatureParts | None
 
 
 class Model:
@@ -77,7 +77,7 @@ class Model:
     original files are not needed where it is read.
     """
 
-    def __init__(self, session: Session, default: _native.SignatureParts | None) -> None:
+    def __init__(self, session: Session, default: _native._SignatureParts | None) -> None:
         declared = session._native.signatures().items()
         #: For other tensors and targets, queues, gradients, checkpoints and metrics.
         self.session = session
@@ -146,7 +146,7 @@ def unpack(bundle: Bundle) -> Model:
     import tempfile
     from pathlib import Path
 
-    folder, owner = Path(tempfile.mkdtemp(prefix="flowstone-")), os.getpid()
+    folder = Path(tempfile.mkdtemp(prefix="flowstone-"))
     try:
         for name, contents in bundle.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -156,10 +156,19 @@ def unpack(bundle: Bundle) -> Model:
         shutil.rmtree(folder)
         raise
     # Only assets are read again, by runs or by the next pickle.
-    own = [name for name in bundle.files if name.startswith(("variables/", "model.", "saved_model."))]
+    own = [
+        name for name in bundle.files if name.startswith(("variables/", "model.", "saved_model."))
+    ]
     if len(own) == len(bundle.files):
         shutil.rmtree(folder)
     else:
-        # A forked child shares the folder, and leaves it to its parent.
-        weakref.finalize(session, lambda: os.getpid() == owner and shutil.rmtree(folder, True))
+        weakref.finalize(session, _remove, folder, os.getpid())
     return Model(session, bundle.default)
+
+
+def _remove(folder: StrPath, owner: int) -> None:
+    import shutil
+
+    # A forked child shares the folder, and leaves it to its parent.
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from flowstone import _native
 from flowstone._convert import name_of, wrong
+from flowstone._graph import names
 from flowstone.errors import OutOfRangeError, _make
 
 
@@ -96,10 +97,9 @@ class QueueRunners:
         self._running: _native.Coordinator | None = None
 
     def __enter__(self) -> QueueRunners:
-        given = self._runners and [
-            (name_of(queue), [name_of(op) for op in ([ops] if isinstance(ops, str) else ops)])
-            for queue, ops in self._runners
-        ]
+        given = None
+        if self._runners is not None:
+            given = [(name_of(queue), names(enqueue_ops)) for queue, enqueue_ops in self._runners]
         self._running = _native.Coordinator(self._session, given)
         return self
 

@@ -70,7 +70,8 @@ def _rebuild(fetches: Any, values: Iterator[object]) -> object:
     if not isinstance(fetches, list | tuple):
         return next(values)
     items = [_rebuild(item, values) for item in fetches]
-    return type(fetches)(*items) if hasattr(fetches, "_fields") else type(fetches)(items)
+    kind: Any = type(fetches)
+    return kind(*items) if hasattr(fetches, "_fields") else kind(items)
 
 
 class Session:
@@ -105,8 +106,8 @@ class Session:
         self._settings = settings
         if isinstance(graph, str | os.PathLike):
             tags = [tags] if isinstance(tags, str) else list(tags or ())
-            checkpoint = checkpoint and os.path.abspath(checkpoint)
-            self._native = _native.Session.load(os.path.abspath(graph), tags, checkpoint, settings)
+            prefix = None if checkpoint is None else os.path.abspath(checkpoint)
+            self._native = _native.Session.load(os.path.abspath(graph), tags, prefix, settings)
             self.graph = Graph(self._native.graph())
             return
         if tags is not None:

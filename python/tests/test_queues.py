@@ -6,7 +6,9 @@ from flowstone import Graph, QueueRunner, Session, errors
 
 
 def test_a_thread_feeds_a_queue_smaller_than_its_batches(graph: Graph, session: Session) -> None:
-    graph.op("FIFOQueueV2", component_types=["int64", "string"], shapes=[[], []], capacity=2, name="q")
+    graph.op(
+        "FIFOQueueV2", component_types=["int64", "string"], shapes=[[], []], capacity=2, name="q"
+    )
     queue = session.queue("q")
 
     def produce() -> None:

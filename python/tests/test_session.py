@@ -61,7 +61,12 @@ def test_a_graph_comes_from_bytes_an_object_or_a_file(graph: Graph, tmp_path: Pa
     assert graph.spec(joined) == ("ConcatV2:0", "float32", (2,))
     (tmp_path / "graph.pb").write_bytes(graph.serialize())
     message = SimpleNamespace(SerializeToString=graph.serialize)
-    for source in [graph.serialize(), message, tmp_path / "graph.pb", pickle.loads(pickle.dumps(graph))]:
+    for source in [
+        graph.serialize(),
+        message,
+        tmp_path / "graph.pb",
+        pickle.loads(pickle.dumps(graph)),
+    ]:
         assert Session(source).run(joined).tolist() == [1.5, 1.5]
 
 

@@ -16,7 +16,12 @@ mod session;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::{array::Opaque, graph::Graph, queues::Queue, session::Session};
+    use crate::{
+        array::Opaque,
+        graph::Graph,
+        queues::{Coordinator, Queue},
+        session::Session,
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

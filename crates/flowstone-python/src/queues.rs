@@ -1,6 +1,6 @@
 //! A handle to a queue, and the threads that fill queues.
 
-use flowstone::{Result, Tensor};
+use flowstone::{QueueRunner, Result, Tensor};
 use pyo3::prelude::*;
 
 use crate::array::{exportable, to_python, to_tensor};
@@ -84,5 +84,39 @@ impl Queue {
             self.queue.abort(None);
         }
         interruptible(py, None, |options| self.queue.with_options(options.clone()).close())
+    }
+}
+
+#[pyclass(frozen, module = "flowstone._native")]
+pub(crate) struct Coordinator(flowstone::Coordinator);
+
+#[pymethods]
+impl Coordinator {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        session: &Session,
+        runners: Option<Vec<(String, Vec<String>)>>,
+    ) -> Outcome<Coordinator> {
+        let runners = match (runners, &session.model) {
+            (Some(given), _) => {
+                given.into_iter().map(|(queue, ops)| QueueRunner::new(queue, ops)).collect()
+            }
+            (None, Some(model)) => model.queue_runners()?,
+            (None, None) => vec![],
+        };
+        Ok(Coordinator(py.detach(|| flowstone::Coordinator::start(&session.session, &runners))?))
+    }
+
+    fn should_stop(&self) -> bool {
+        self.0.should_stop()
+    }
+
+    fn request_stop(&self) {
+        self.0.request_stop();
+    }
+
+    fn join(&self, py: Python<'_>) -> Outcome<()> {
+        Ok(py.detach(|| self.0.join())?)
     }
 }
