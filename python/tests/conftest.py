@@ -25,6 +25,7 @@ def vocabulary(tmp_path: Path) -> Path:
     text, integer = "type: DT_STRING", "type: DT_INT64"
     nodes = [
         node("file", "Placeholder", dtype=text),
+        node("unread", "Placeholder", dtype=text),
         node("word", "Placeholder", dtype=text, shape="shape { dim { size: -1 } }"),
         node("absent", "Const", dtype=integer, value="tensor { dtype: DT_INT64 int64_val: -1 }"),
         node("table", "HashTableV2", key_dtype=text, value_dtype=integer),
@@ -44,6 +45,7 @@ def vocabulary(tmp_path: Path) -> Path:
         graph_def {{ {"".join(nodes)} versions {{ producer: 119 }} }}
         collection_def {{ key: "saved_model_main_op" value {{ node_list {{ value: "init" }} }} }}
         asset_file_def {{ tensor_info {{ name: "file:0" }} filename: "words.txt" }}
+        asset_file_def {{ tensor_info {{ name: "unread:0" }} filename: "missing.txt" }}
         signature_def {{ key: "serving_default"
             value {{ {word} {port("outputs", "id", "id:0", "DT_INT64")} }} }}
         signature_def {{ key: "repeat"

@@ -21,10 +21,7 @@ impl TF_Graph {
     }
 
     fn shape_of(&self, output: TF_Output<'_>) -> Result<PartialShape> {
-        let shape = self.with_shapes(output, |shapes, output| match shapes.error(output.node) {
-            Some(error) => Err(error.clone()),
-            None => Ok(shapes.fact(output).shape.clone()),
-        })?;
+        let shape = self.with_shapes(output, |shapes, id| Ok(shapes.fact(id).shape.clone()))?;
         // Inference gives a handle its variable's shape.
         let is_handle = self.shared.read().dtype(self.output_id(output)?) == Ok(DType::Resource);
         let is_variable = output.operation.is_some_and(|node| node.op.as_bytes() == b"VarHandleOp");

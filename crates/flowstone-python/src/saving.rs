@@ -166,6 +166,10 @@ pub(crate) fn export(session: &Session, folder: &Path) -> Result<&'static str> {
     fs::write(folder.join(file), encoded).map_err(failure(folder))?;
     for (_, path) in model.files().assets(&session.session, &meta)? {
         let source = Path::new(OsStr::from_bytes(path.item::<Bytes>()?));
+        // Some models list assets that they never read, and that were never shipped with them.
+        if !source.exists() {
+            continue;
+        }
         let own = source.strip_prefix(folder_of(model.files().file())).ok();
         let plain = |path: &&Path| {
             path.components().all(|part| matches!(part, std::path::Component::Normal(_)))

@@ -30,6 +30,17 @@ pub fn infer_shapes(graph: &Graph, registry: &Arc<Registry>) -> Shapes {
     shapes
 }
 
+fn by_rule<'a>(
+    node: &Node,
+    registry: &Registry,
+    inputs: impl Iterator<Item = &'a Fact>,
+) -> Result<Vec<PartialShape>> {
+    let rule = registry.spec(node.op()).and_then(|spec| spec.shape);
+    let Some(rule) = rule.filter(|_| node.check().is_ok()) else { return Ok(vec![]) };
+    let inputs: Vec<_> = inputs.collect();
+    exec::shielded(|| rule(&ShapeContext { operation: node, inputs: &inputs }))
+}
+
 impl Shapes {
     /// What is known of a tensor. For a resource variable's handle, the shape is the variable's.
     pub fn fact(&self, output: Output) -> &Fact {
@@ -53,16 +64,18 @@ impl Shapes {
         Ok(())
     }
 
-    /// Fails if a node that is not in the graph yet would have an [error](Shapes::error).
+    /// Fails if the shapes of its inputs don't fit a node that is not in the graph yet. Faults in
+    /// its attributes or its inputs' values wait for a run, as they often do in TensorFlow.
     pub fn check(&self, node: &Node, registry: &Registry) -> Result<()> {
-        self.by_rule(node, registry).map(drop)
-    }
-
-    fn by_rule(&self, node: &Node, registry: &Registry) -> Result<Vec<PartialShape>> {
-        let rule = registry.spec(node.op()).and_then(|spec| spec.shape);
-        let Some(rule) = rule.filter(|_| node.check().is_ok()) else { return Ok(vec![]) };
-        let inputs: Vec<_> = node.inputs.iter().map(|&input| self.fact(input)).collect();
-        exec::shielded(|| rule(&ShapeContext { operation: node, inputs: &inputs }))
+        let shape_only = |&input| Fact { shape: self.fact(input).shape.clone(), value: None };
+        let (shapes, unknown) =
+            (Vec::from_iter(node.inputs.iter().map(shape_only)), Fact::default());
+        match by_rule(node, registry, shapes.iter()) {
+            Err(error) if by_rule(node, registry, shapes.iter().map(|_| &unknown)).is_ok() => {
+                Err(error)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Infers the shapes of the nodes that the graph has gained.
@@ -94,7 +107,7 @@ impl Shapes {
     ) {
         let node = &graph[id];
         let mut facts = vec![Fact::default(); node.output_types().len()];
-        match self.by_rule(node, registry) {
+        match by_rule(node, registry, node.inputs.iter().map(|&input| self.fact(input))) {
             Ok(shapes) => facts.iter_mut().zip(shapes).for_each(|(fact, shape)| fact.shape = shape),
             Err(error) => _ = self.errors.insert(id, error.at_node(&node.name)),
         }
