@@ -77,12 +77,14 @@ class Graph:
         return str(self.op("Placeholder", name=name, dtype=dtype, shape=shape))
 
     def constant(self, value: object, dtype: object = None, name: str | None = None) -> str:
-        """Adds a constant. As in TensorFlow, Python's numbers become float32 or int32."""
+        """Adds a constant. As in TensorFlow, Python's numbers become float32, or int32 if they fit."""
         if dtype is None:
             import numpy as np
 
-            dtype = dtype_name(np.asarray(value).dtype)
-            if not hasattr(value, "dtype"):
+            array = np.asarray(value)
+            dtype = dtype_name(array.dtype)
+            is_wide = dtype == "int64" and (array != array.astype(np.int32)).any()
+            if not hasattr(value, "dtype") and not is_wide:
                 dtype = {"float64": "float32", "int64": "int32"}.get(dtype, dtype)
         return str(self.op("Const", name=name, dtype=dtype, value=value))
 

@@ -24,7 +24,7 @@ class Signature:
         inputs, outputs, self._defaults = parts
         self.inputs: Mapping[str, TensorSpec] = {key: make_spec(s) for key, s in inputs.items()}
         self.outputs: Mapping[str, TensorSpec] = {key: make_spec(s) for key, s in outputs.items()}
-        self._session = session
+        self._session, self._parts = session, parts
         # A signature may leave the index off, which to a session would mean the node.
         self._fetches = [s.name if ":" in s.name else f"{s.name}:0" for s in self.outputs.values()]
 
@@ -53,6 +53,9 @@ class Signature:
         if missing or unknown:
             problems = ", ".join(unknown + missing)
             raise wrong(f"the signature takes {list(self.inputs)}, but {problems}")
+
+    def __reduce__(self) -> tuple[object, tuple[Model, str]]:
+        return getattr, (Model(self._session, self._parts), "default_signature")
 
     def __repr__(self) -> str:
         def listed(specs: Mapping[str, TensorSpec]) -> str:
@@ -85,7 +88,6 @@ class Model:
         self.signatures: Mapping[str, Signature] = MappingProxyType(
             {name: Signature(session, parts) for name, parts in declared}
         )
-        self._default_parts = default
         self._default = default and Signature(session, default)
 
     @property
@@ -138,7 +140,7 @@ def pack(model: Model) -> Bundle:
         entry = model.session._native.export(folder)
         paths = (path for path in Path(folder).rglob("*") if path.is_file())
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-    return Bundle(files, entry, model.session._settings, model._default_parts)
+    return Bundle(files, entry, model.session._settings, model._default and model._default._parts)
 
 
 def unpack(bundle: Bundle) -> Model:

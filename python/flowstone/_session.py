@@ -57,6 +57,9 @@ def _paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
 def _flatten(fetches: object) -> Iterator[str]:
     if isinstance(fetches, Mapping):
         fetches = list(fetches.values())
+    # A tf.Variable is named after its handle, but fetches its value.
+    elif hasattr(fetches, "_as_graph_element"):
+        fetches = fetches._as_graph_element()
     if not isinstance(fetches, list | tuple):
         yield name_of(fetches)
         return

@@ -31,6 +31,7 @@ def test_a_pickle_carries_its_assets(vocabulary: Path) -> None:
     shutil.rmtree(vocabulary)
     copy = pickle.loads(pickle.dumps(pickle.loads(pickled)))
     assert copy(["stone"])["id"].tolist() == [1]
+    assert pickle.loads(pickle.dumps(copy.signatures["repeat"]))(["a"]) == {"twice": [b"aa"]}
 
 
 def test_a_pickle_carries_its_weights(tmp_path: Path) -> None:

@@ -70,6 +70,13 @@ def test_a_graph_comes_from_bytes_an_object_or_a_file(graph: Graph, tmp_path: Pa
         assert Session(source).run(joined).tolist() == [1.5, 1.5]
 
 
+@pytest.mark.parametrize(
+    ("value", "dtype"), [(1, "int32"), ([2**40], "int64"), (0.5, "float32"), ("a", "string")]
+)
+def test_a_constant_has_tensorflows_type(graph: Graph, value: object, dtype: str) -> None:
+    assert graph.spec(graph.constant(value)).dtype == dtype
+
+
 def test_files_are_closed_to_a_graph_until_allowed(graph: Graph, tmp_path: Path) -> None:
     (tmp_path / "note").write_text("hello")
     read = graph.op("ReadFile", graph.constant(str(tmp_path / "note")))

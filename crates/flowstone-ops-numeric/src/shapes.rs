@@ -87,6 +87,10 @@ pub(crate) fn reduction(node: &ShapeContext<'_>) -> Shapes {
 
 pub(crate) fn arg_extreme(node: &ShapeContext<'_>) -> Shapes {
     edited(node.input(0), |dims| {
+        // TensorFlow builds such a node, and fails only when it runs.
+        if dims.is_empty() {
+            return Ok(());
+        }
         let axis = node.value(1).map(Tensor::to_i64).transpose()?;
         if axis.is_none() {
             dims.fill(None);
