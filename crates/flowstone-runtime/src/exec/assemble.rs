@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use flowstone_graph::{NodeId, Output};
-use flowstone_tensor::{DType, Result, bail};
+use flowstone_tensor::{DType, Error, Result, bail};
 use rustc_hash::FxHashMap;
 
 use super::call::Call;
@@ -274,7 +274,15 @@ impl<'a> Assembler<'a> {
         let check = |id| {
             flow.evaluate(id, Vec::new()).map(drop).map_err(|error| error.at_node(&flow[id].name))
         };
-        flow.ids().filter(is_unfed).try_for_each(check)
+        flow.ids().filter(is_unfed).try_for_each(check).map_err(|e| self.broken_node().unwrap_or(e))
+    }
+
+    /// The fault of a node that no feed would let run. TensorFlow reports it before a missing feed.
+    fn broken_node(&self) -> Option<Error> {
+        let flow = self.flow;
+        flow.ids()
+            .filter(|&id| !self.may_be_dead[id.index()] && matches!(flow[id].role, Role::Kernel))
+            .find_map(|id| flow.kernel(id).err())
     }
 
     fn action(&self, id: NodeId) -> Result<Action> {

@@ -8,7 +8,9 @@ use crate::shape::{self, ShapeContext};
 use crate::{Context, Effects, Registry};
 
 /// Ops whose work is in functions.
-pub(super) const FUNCTIONAL: [&str; 9] = [
+pub(super) const FUNCTIONAL: [&str; 11] = [
+    "BatchFunction",
+    "RemoteCall",
     "PartitionedCall",
     "StatefulPartitionedCall",
     "If",

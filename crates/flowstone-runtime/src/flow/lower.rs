@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use flowstone_graph::{FuncRef, NodeId, Output};
-use flowstone_tensor::{DType, Result, Tensor, ensure};
+use flowstone_tensor::{DType, Result, Tensor, bail, ensure};
 
 use super::inline::{Gates, Inlined, Inliner, Scope};
 use super::{FlowNode, Role, plain_operation};
@@ -24,7 +24,14 @@ impl Inliner {
         let name = &node.name;
         let function = |attr: &str| node.attr::<FuncRef>(attr);
         match node.op() {
+            // Calls are not batched with other runs', and every device is this one.
+            "BatchFunction" => self.inline(name, &function("f")?, inputs, gates, scope),
+            "RemoteCall" => self.inline(name, &function("f")?, &inputs[1..], gates, scope),
             "PartitionedCall" | "StatefulPartitionedCall" => {
+                let executor = node.attr("executor_type")?;
+                if !matches!(executor, "" | "DEFAULT" | "SINGLE_THREADED_EXECUTOR") {
+                    bail!(NotFound, "No executor is registered for the type '{executor}'");
+                }
                 self.inline(name, &function("f")?, inputs, gates, scope)
             }
             "If" | "StatelessIf" => {
