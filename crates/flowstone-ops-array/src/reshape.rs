@@ -13,10 +13,9 @@ pub(crate) fn register(registry: &mut Registry) {
     });
     pure(registry, "Rank", shape::scalar)
         .compute([], |ctx| ctx.set_output(0, (ctx.input(0).rank() as i32).into()));
-    pure(registry, "Reshape", reshape_rule).compute([], |ctx| {
-        let shape = reshaped(ctx.input(0).shape(), &integer_list(ctx, 1)?)?;
-        forward_as(ctx, shape)
-    });
+    pure(registry, "Reshape", reshape_rule).compute([], reshape);
+    pure(registry, "QuantizedReshape", reshape_rule)
+        .compute([], |ctx| reshape(ctx).and_then(|()| forward_range(ctx)));
     pure(registry, "ExpandDims", expand_dims_rule).compute([], |ctx| {
         let input = ctx.input(0).shape();
         let shape = input.inserted(resolve_axis(ctx.input(1).to_i64()?, input.len() + 1)?, 1);
@@ -68,6 +67,16 @@ fn reshaped(input: &Shape, sizes: &[i64]) -> Result<Shape> {
         "Input to reshape is a tensor of shape {input} with {available} values, but the requested shape is {sizes:?}"
     );
     Ok(shape)
+}
+
+fn reshape(ctx: &mut Context<'_>) -> Result<()> {
+    let shape = reshaped(ctx.input(0).shape(), &integer_list(ctx, 1)?)?;
+    forward_as(ctx, shape)
+}
+
+/// Passes on the range of a quantised tensor, from inputs 2 and 3 to outputs 1 and 2.
+pub(crate) fn forward_range(ctx: &mut Context<'_>) -> Result<()> {
+    (1..3).try_for_each(|index| ctx.set_output(index, ctx.scalar_input::<f32>(index + 1)?.into()))
 }
 
 fn reshape_rule(node: &ShapeContext<'_>) -> Shapes {
@@ -167,6 +176,7 @@ mod tests {
              Reshape | int8[2,3] .. | int32 [4, -1] => INVALID_ARGUMENT
              Reshape | int8[2,3] .. | int32 [-1, -1] => INVALID_ARGUMENT
              Reshape | int8[2,3] .. | int32 [0, -1] => INVALID_ARGUMENT
+             QuantizedReshape | quint8[2,1] .. | int32 [-1] | float32 -1 | float32 1 => quint8 [0, 1] | float32 -1 | float32 1
              ExpandDims | int8 [1, 2] | int32 -1 => int8 [[1], [2]]
              ExpandDims | int8 [1, 2] | int32 2 => INVALID_ARGUMENT
              Squeeze | int8[1,2,1] .. => int8 [0, 1]

@@ -1,9 +1,8 @@
-//! Cutting boxes out of images: `CropAndResize` with its gradients, and `ExtractGlimpse`.
+//! Cutting boxes out of images: `CropAndResize` and its gradients.
 
 use super::bilinear::{Between, Pixels};
-use super::{check_sides, image_dims, set_from_f32, size_input, sized_rule, to_f32};
+use super::{check_sides, image_dims, set_from_f32, size_input, to_f32};
 use crate::prelude::*;
-use crate::region::{Region, Span};
 use crate::runs::{Positions, SKIPPED, positions, take_runs};
 
 pub(super) fn register(registry: &mut Registry) {
@@ -15,9 +14,6 @@ pub(super) fn register(registry: &mut Registry) {
     );
     pure(registry, "CropAndResizeGradBoxes", |node| one_shape([node.input(0).dim(0), Some(4)]))
         .compute([], box_gradient);
-    for op in ["ExtractGlimpse", "ExtractGlimpseV2"] {
-        pure(registry, op, sized_rule::<1>).kernel(Cpu, [], glimpse);
-    }
 }
 
 fn crop_rule(node: &ShapeContext<'_>) -> Shapes {
@@ -255,46 +251,6 @@ fn box_gradient(ctx: &mut Context<'_>) -> Result<()> {
     ctx.set_output(0, out)
 }
 
-/// What lies beyond the image is zero, whatever noise the node asks for.
-fn glimpse(node: &Build<'_>) -> Result<impl Kernel + use<>> {
-    let (centered, normalized): (bool, bool) = (node.attr("centered")?, node.attr("normalized")?);
-    let is_v2 = node.op().ends_with("V2");
-    Ok(move |ctx: &mut Context<'_>| {
-        let (dims, size, offsets) = (image_dims(ctx, 0)?, ctx.input(1).to_shape()?, ctx.input(2));
-        ensure!(size.len() == 2, "size must have two elements, got {size}");
-        ensure!(
-            *offsets.shape() == [dims[0], 2],
-            "offsets must have shape [{},2], got {}",
-            dims[0],
-            offsets.shape()
-        );
-        let shape = [dims[0], size[0], size[1], dims[3]];
-        let mut out = Tensor::zeros(DType::F32, shape)?;
-        for (image, offsets) in offsets.as_slice::<f32>()?.chunks(2).enumerate() {
-            let [mut to, mut from] =
-                [shape, dims].map(|dims| Region::whole(&dims).narrowed(0, image..image + 1));
-            for (axis, &offset) in (1..).zip(offsets) {
-                let (len, window) = (dims[axis] as f32, shape[axis] as f32);
-                let mut start = if normalized { offset * len } else { offset };
-                if centered {
-                    start = if normalized || !is_v2 { start / 2.0 } else { start } + len / 2.0;
-                }
-                let start = i64::from(if is_v2 && !(centered && normalized) {
-                    start
-                } else {
-                    start - window / 2.0
-                } as i32);
-                let [first, end] = [start, start + shape[axis] as i64]
-                    .map(|edge| edge.clamp(0, dims[axis] as i64) as usize);
-                from.narrow(axis, first..end);
-                to.narrow(axis, Span::new((first as i64 - start) as usize, end - first, 1));
-            }
-            to.write(&mut out, ctx.input(0), &from)?;
-        }
-        ctx.set_output(0, out)
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -307,9 +263,7 @@ mod tests {
              CropAndResize | float32[1,2,2,1] .. | float32[0,4] [] | int32 [] | int32 [1, 2] => float32[0,1,2,1] []
              CropAndResize | float32[1,2,2,1] .. | float32 [[0, 0, 1, 1]] | int32 [1] | int32 [1, 1] => OUT_OF_RANGE
              CropAndResizeGradImage T=float32 | float32[1,1,2,1] [1, 2] | float32 [[0, 0, 0.5, 0.5]] | int32 [0] | int32 [1, 2, 2, 1] => float32[1,2,2,1] [1.5, 0.75, 0.5, 0.25]
-             CropAndResizeGradBoxes | float32[1,1,2,1] [1, 2] | float32[1,2,2,1] .. | float32 [[0, 0.2, 0.5, 0.5]] | int32 [0] => float32[1,4] [3, 1, 3, 2]
-             ExtractGlimpseV2 centered=false normalized=false uniform_noise=false noise=zero | float32[1,2,3,1] .. | int32 [2, 2] | float32 [[1, 1]] => float32[1,2,2,1] [4, 5, 0, 0]
-             ExtractGlimpse | float32[1,3,3,1] .. | int32 [1, 3] | float32 [[0, 0]] => float32[1,1,3,1] [3, 4, 5]",
+             CropAndResizeGradBoxes | float32[1,1,2,1] [1, 2] | float32[1,2,2,1] .. | float32 [[0, 0.2, 0.5, 0.5]] | int32 [0] => float32[1,4] [3, 1, 3, 2]",
         );
     }
 }

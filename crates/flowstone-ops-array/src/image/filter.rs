@@ -120,12 +120,14 @@ fn normalise(taps: &mut [(usize, f32)]) {
 }
 
 /// The cubic convolution kernel whose slope at one is `a`.
-fn cubic(a: f32, x: f32) -> f32 {
-    match x {
+fn cubic(a: f64, x: f32) -> f32 {
+    let x = f64::from(x);
+    let weight = match x {
         ..1.0 => ((a + 2.0) * x - (a + 3.0)) * x * x + 1.0,
         ..2.0 => ((a * x - 5.0 * a) * x + 8.0 * a) * x - 4.0 * a,
         _ => 0.0,
-    }
+    };
+    weight as f32
 }
 
 /// The four taps of `ResizeBicubic` at `position` among `len` entries. Keys' kernel leaves out

@@ -5,6 +5,7 @@ mod colour;
 mod crop;
 mod draw;
 mod filter;
+mod glimpse;
 mod resize;
 mod suppression;
 mod warp;
@@ -20,6 +21,7 @@ pub(crate) fn register(registry: &mut Registry) {
     colour::register(registry);
     crop::register(registry);
     draw::register(registry);
+    glimpse::register(registry);
     resize::register(registry);
     suppression::register(registry);
     warp::register(registry);

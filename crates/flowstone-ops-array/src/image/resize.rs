@@ -4,6 +4,7 @@ use super::bilinear::{Between, Pixels};
 use super::filter::{Filter, Window, area_taps, bicubic_taps};
 use super::{check_sides, gradient_rule, image_dims, set_from_f32, size_input, sized_rule, to_f32};
 use crate::prelude::*;
+use crate::reshape::forward_range;
 use crate::runs::{fold_axis, take};
 
 pub(super) fn register(registry: &mut Registry) {
@@ -14,7 +15,8 @@ pub(super) fn register(registry: &mut Registry) {
             Ok(move |ctx: &mut Context<'_>| resize(ctx, grid))
         });
     };
-    add("ResizeBilinear", sized_rule::<1>, bilinear);
+    add("ResizeBilinear", sized_rule::<1>, |ctx, grid| ctx.set_output(0, bilinear(ctx, grid)?));
+    add("QuantizedResizeBilinear", sized_rule::<1>, quantized_bilinear);
     add("ResizeNearestNeighbor", sized_rule::<1>, nearest);
     add("ResizeBicubic", sized_rule::<1>, |ctx, grid| {
         resample(ctx, &|_, len, out| grid.bicubic(len, out))
@@ -100,11 +102,11 @@ fn sizes(ctx: &Context<'_>) -> Result<[[usize; 4]; 2]> {
     Ok([dims, [batch, out_height, out_width, channels]])
 }
 
-fn bilinear(ctx: &mut Context<'_>, grid: Grid) -> Result<()> {
+fn bilinear(ctx: &Context<'_>, grid: Grid) -> Result<Tensor> {
     let [dims @ [_, height, width, channels], out_dims @ [_, out_height, out_width, _]] =
         sizes(ctx)?;
     if dims == out_dims {
-        return ctx.set_output(0, to_f32(ctx.input(0))?);
+        return to_f32(ctx.input(0));
     }
     let (mut out, images) =
         (Tensor::scratch(DType::F32, out_dims)?, Pixels::prepare(ctx.input(0))?);
@@ -119,7 +121,34 @@ fn bilinear(ctx: &mut Context<'_>, grid: Grid) -> Result<()> {
         });
         pixels.sample([width, channels], &mut rows, &columns, out);
     });
-    ctx.set_output(0, out)
+    Ok(out)
+}
+
+/// Blends levels in TensorFlow's fixed point, whose roundings can move a level by one or two.
+fn quantized_bilinear(ctx: &mut Context<'_>, grid: Grid) -> Result<()> {
+    forward_range(ctx)?;
+    let (dtype, [dims, out_dims]) = (ctx.output_dtype(0), sizes(ctx)?);
+    if dtype == DType::F32 {
+        return ctx.set_output(0, bilinear(ctx, grid)?);
+    }
+    let (levels, one) =
+        (integers(ctx.input(0))?, if dtype == DType::QU8 { 1 << 7 } else { 1 << 16 });
+    let mut out = Tensor::scratch(DType::I64, out_dims)?;
+    let blended = out.as_mut_slice::<i64>()?;
+    for (pixel, out) in blended.chunks_exact_mut(dims[3]).enumerate() {
+        let (row, column) =
+            (pixel / out_dims[2], grid.between(dims[2], out_dims[2], pixel % out_dims[2]));
+        let (start, row) =
+            (row / out_dims[1] * dims[1], grid.between(dims[1], out_dims[1], row % out_dims[1]));
+        let [down, across] = [row, column].map(|between| (between.weight * one as f32) as i64);
+        for (channel, out) in out.iter_mut().enumerate() {
+            let level = |y, x| levels[((start + y) * dims[2] + x) * dims[3] + channel];
+            let [top, bottom] = [row.low, row.high]
+                .map(|y| level(y, column.low) * (one - across) + level(y, column.high) * across);
+            *out = (top + (bottom - top) / one * down + one / 2) / one;
+        }
+    }
+    ctx.set_output(0, Tensor::from_i64s(dtype, out_dims, blended)?)
 }
 
 fn nearest(ctx: &mut Context<'_>, grid: Grid) -> Result<()> {
@@ -220,6 +249,7 @@ mod tests {
              ResizeBilinear | float32[0,2,2,1] [] | int32 [3, 2] => float32[0,3,2,1] []
              ResizeBilinear | float32[1,2,2,1] .. | int32 [0, 2] => INVALID_ARGUMENT
              ResizeBilinear align_corners=true half_pixel_centers=true | float32[1,2,2,1] .. | int32 [1, 1] => INVALID_ARGUMENT
+             QuantizedResizeBilinear | quint8[1,1,2,1] [0, 8] | int32 [1, 3] | float32 0 | float32 1 => quint8[1,1,3,1] [0, 5, 8] | float32 0 | float32 1
              ResizeNearestNeighbor half_pixel_centers=true | int8[1,3,2,1] .. | int32 [2, 3] => int8[1,2,3,1] [0, 1, 1, 4, 5, 5]
              ResizeBicubic | float32[1,1,3,1] [1, 5, 2] | int32 [1, 4] => float32[1,1,4,1] [1, 4.410156, 3.875, 1.683594]
              ResizeBicubic half_pixel_centers=true | float32[1,3,1,1] [1, 5, 2] | int32 [4, 1] => float32[1,4,1,1] [0.7910448, 3.717493, 4.160898, 1.843284]

@@ -143,7 +143,10 @@ fn transform(node: &Build<'_>) -> Result<impl Kernel + use<>> {
         let fill = if ctx.num_inputs() == 4 { ctx.scalar_input::<f32>(3)? } else { 0.0 };
         let warp = Warp { transforms: transforms.as_slice()?.as_chunks().0, border, dims, size };
         let mut out = Tensor::scratch(DType::F32, [dims[0], size[0], size[1], dims[3]])?;
-        if nearest && !out.is_empty() {
+        if out.is_empty() {
+            return set_from_f32(ctx, out);
+        }
+        if nearest {
             return ctx.set_output(0, warp.nearest(images, fill, out.shape().clone())?);
         }
         // The fill is rounded to the images' type before it is blended.

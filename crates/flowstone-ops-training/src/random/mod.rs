@@ -1,6 +1,7 @@
 //! Random ops. Each pairs a [`Source`] of Philox streams with a distribution.
 
 mod candidates;
+mod crop;
 mod parametric;
 mod plain;
 mod source;
@@ -81,6 +82,7 @@ pub(crate) fn register(registry: &mut Registry) {
     }
     source::register(registry);
     candidates::register(registry);
+    crop::register(registry);
 }
 
 fn output_shape(node: &ShapeContext<'_>) -> Result<Vec<PartialShape>> {
