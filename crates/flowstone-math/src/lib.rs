@@ -1,6 +1,7 @@
 //! Numerical routines over slices, and Flowstone's thread pool.
 
 pub mod attention;
+pub mod bilinear;
 pub mod broadcast;
 pub mod conv;
 pub mod elementwise;

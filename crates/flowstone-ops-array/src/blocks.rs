@@ -3,7 +3,7 @@
 use crate::pad::margins;
 use crate::prelude::*;
 use crate::region::{Region, Span};
-use crate::transpose::permute;
+use crate::selection::Selection;
 
 pub(crate) fn register(registry: &mut Registry) {
     for op in ["SpaceToBatch", "SpaceToBatchND", "BatchToSpace", "BatchToSpaceND"] {
@@ -198,7 +198,7 @@ impl Kernel for DepthMove {
             (true, false) => ([n, c, h, b, w, b], [0, 3, 5, 1, 2, 4]),
             (false, false) => ([n, b, b, c, h, w], [0, 3, 4, 1, 5, 2]),
         };
-        ctx.set_output(0, permute(input, &dims, &order, shape)?)
+        Selection::permuted(input.dtype(), &dims, &order, shape)?.apply(ctx)
     }
 }
 

@@ -5,11 +5,13 @@ use flowstone_math::broadcast::{broadcast_dims, dense_strides};
 use crate::prelude::*;
 use crate::region::Region;
 use crate::runs::fold_axis;
+use crate::selection::{Selection, selecting};
 
 pub(crate) fn register(registry: &mut Registry) {
-    pure(registry, "Tile", tile_rule).compute([], tile);
+    pure(registry, "Tile", tile_rule).kernel(Cpu, [], |node| selecting(node, tile));
     pure(registry, "TileGrad", |node| of_rank(node.input(0).rank())).compute([], tile_grad);
-    pure(registry, "BroadcastTo", |node| Ok(vec![node.described_by(1)])).compute([], broadcast_to);
+    pure(registry, "BroadcastTo", |node| Ok(vec![node.described_by(1)]))
+        .kernel(Cpu, [], |node| selecting(node, broadcast_to));
     pure(registry, "BroadcastArgs", |node| {
         one_shape([node.input(0).dim(0).zip(node.input(1).dim(0)).map(|(a, b)| a.max(b))])
     })
@@ -27,7 +29,7 @@ fn multiples(ctx: &Context<'_>) -> Result<Shape> {
     Ok(multiples)
 }
 
-fn tile(ctx: &mut Context<'_>) -> Result<()> {
+fn tile(ctx: &Context<'_>) -> Result<Selection> {
     let (input, multiples) = (ctx.input(0), multiples(ctx)?);
     let axes = || input.shape().iter().copied().zip(multiples.iter().copied());
     let shape = axes()
@@ -36,7 +38,7 @@ fn tile(ctx: &mut Context<'_>) -> Result<()> {
     let repeats = axes()
         .zip(dense_strides(input.shape()))
         .flat_map(|((dim, times), stride)| [(times, 0), (dim, stride)]);
-    ctx.set_output(0, Region::new(0, repeats).read(input, shape)?)
+    Selection::of(&Region::new(0, repeats), shape)
 }
 
 fn tile_rule(node: &ShapeContext<'_>) -> Shapes {
@@ -58,7 +60,7 @@ fn tile_grad(ctx: &mut Context<'_>) -> Result<()> {
     ctx.set_output(0, sum)
 }
 
-fn broadcast_to(ctx: &mut Context<'_>) -> Result<()> {
+fn broadcast_to(ctx: &Context<'_>) -> Result<Selection> {
     let (input, shape) = (ctx.input(0), ctx.input(1).to_shape()?);
     let Some(region) = Region::broadcast(input.shape(), &shape) else {
         bail!(
@@ -67,7 +69,7 @@ fn broadcast_to(ctx: &mut Context<'_>) -> Result<()> {
             input.shape()
         );
     };
-    ctx.set_output(0, region.read(input, shape)?)
+    Selection::of(&region, shape)
 }
 
 /// The shapes that the two inputs describe, and the one that they broadcast to.

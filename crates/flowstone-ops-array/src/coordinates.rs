@@ -2,7 +2,7 @@
 
 use crate::constant::repeated;
 use crate::prelude::*;
-use crate::runs::{Positions, SKIPPED, Update};
+use crate::runs::unchecked_positions;
 
 pub(crate) fn register(registry: &mut Registry) {
     pure(registry, "OneHot", one_hot_rule).kernel(Cpu, [], one_hot);
@@ -28,14 +28,21 @@ fn one_hot(node: &Build<'_>) -> Result<impl Kernel + use<>> {
         let (axis, depth) = (depth_axis(axis, indices.rank())?, depth as usize);
         let mut out = repeated(off, indices.shape().inserted(axis, depth))?;
         let inner = product(&indices.shape()[axis..]);
-        let position = |(at, &index): (usize, &i64)| match index as u64 {
-            hot if hot < depth as u64 => (at / inner * depth + hot as usize) * inner + at % inner,
-            _ => SKIPPED,
-        };
-        let positions: Positions = integers(indices)?.iter().enumerate().map(position).collect();
-        Update::Assign.scatter(&mut out, 1, &positions, on)?;
+        let hot = unchecked_positions(indices)?;
+        if !out.is_empty() {
+            dispatch!(out.dtype(), cell, T => mark(out.cells_mut::<T>()?, &hot, [depth, inner], &on.cells()?[0]));
+        }
         ctx.set_output(0, out)
     })
+}
+
+/// Sets the `hot` entries along the middle axis of `out`, whose last two sizes are given.
+fn mark<T: Clone>(out: &mut [T], hot: &[usize], [depth, inner]: [usize; 2], on: &T) {
+    for (out, hot) in out.chunks_exact_mut(depth * inner).zip(hot.chunks_exact(inner)) {
+        for (at, &hot) in hot.iter().enumerate().filter(|&(_, &hot)| hot < depth) {
+            out[hot * inner + at].clone_from(on);
+        }
+    }
 }
 
 fn one_hot_rule(node: &ShapeContext<'_>) -> Shapes {
@@ -64,10 +71,19 @@ fn non_zero(ctx: &mut Context<'_>) -> Result<()> {
     if let Some((&width, outer)) = dims.split_last().filter(|_| count > 0) {
         let mut found = out.as_mut_slice::<i64>()?.chunks_exact_mut(dims.len());
         let mut place = Integers::from_elem(0, dims.len());
+        let mut columns = [0; 256];
         for row in flags.chunks_exact(width) {
-            for ((column, _), found) in (0..).zip(row).filter(|(_, flag)| **flag).zip(&mut found) {
-                place[outer.len()] = column;
-                crate::region::copy_run(found, &place);
+            for (flags, start) in row.chunks(columns.len()).zip((0..).step_by(columns.len())) {
+                // Writing every column and keeping some leaves no branch to mispredict.
+                let mut count = 0;
+                for (column, &flag) in (start..).zip(flags) {
+                    columns[count] = column;
+                    count += usize::from(flag);
+                }
+                for (&column, found) in columns[..count].iter().zip(&mut found) {
+                    crate::region::copy_run(found, &place);
+                    found[outer.len()] = column;
+                }
             }
             for (at, &dim) in place.iter_mut().zip(outer).rev() {
                 *at = if *at + 1 == dim as i64 { 0 } else { *at + 1 };

@@ -22,6 +22,7 @@ mod reshape;
 mod reverse;
 mod runs;
 mod scatter;
+mod selection;
 mod slice;
 mod target;
 mod transpose;

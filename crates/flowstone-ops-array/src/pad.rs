@@ -3,15 +3,17 @@
 use smallvec::SmallVec;
 
 use crate::prelude::*;
-use crate::region::{Region, Span};
+use crate::region::{Region, Span, Transfer};
 use crate::runs::fold_axis;
+use crate::selection::planned;
 
 /// For each axis, the entries to add or remove before and after it.
 pub(crate) type Margins = SmallVec<[[usize; 2]; 6]>;
 
 pub(crate) fn register(registry: &mut Registry) {
     for op in ["Pad", "PadV2"] {
-        pure(registry, op, |node| padded_rule(node, usize::checked_add)).compute([], pad);
+        pure(registry, op, |node| padded_rule(node, usize::checked_add))
+            .kernel(Cpu, [], |node| planned(node, Padding::new, Padding::apply));
     }
     pure(registry, "MirrorPad", |node| padded_rule(node, usize::checked_add)).kernel(
         Cpu,
@@ -52,37 +54,59 @@ fn padded_rule(node: &ShapeContext<'_>, change: fn(usize, usize) -> Dim) -> Shap
     )
 }
 
-/// An unfilled tensor with room for the input and its margins.
-fn enlarged(input: &Tensor, margins: &Margins) -> Result<Tensor> {
+/// The shape of the input with its margins.
+fn enlarged(input: &Tensor, margins: &Margins) -> Result<Shape> {
     let sizes = input
         .shape()
         .iter()
         .zip(margins)
         .map(|(dim, [before, after])| checked_size(dim.checked_add(before + after)));
-    Tensor::scratch(input.dtype(), sizes.collect::<Result<Shape>>()?)
+    let shape = sizes.collect::<Result<Shape>>()?;
+    shape.elements().map(|_| shape)
 }
 
-fn pad(ctx: &mut Context<'_>) -> Result<()> {
-    let input = ctx.input(0);
-    let margins = margins(ctx.input(1), input.rank())?;
-    let value = if ctx.num_inputs() == 3 {
-        ctx.input_of_rank(2, 0)?.clone()
-    } else {
-        Tensor::zeros(input.dtype(), [])?
-    };
-    if margins.iter().all(|&margin| margin == [0, 0]) {
-        ctx.forward_ref(0, 0);
-        return Ok(());
+/// The copies that pad a tensor with a constant.
+struct Padding {
+    shape: Shape,
+    borders: Vec<Transfer>,
+    inside: Transfer,
+}
+
+impl Padding {
+    fn new(ctx: &Context<'_>) -> Result<Padding> {
+        let input = ctx.input(0);
+        let margins = margins(ctx.input(1), input.rank())?;
+        let shape = enlarged(input, &margins)?;
+        let (mut inside, mut borders) = (Region::whole(&shape), Vec::new());
+        for (axis, (&dim, &[before, after])) in input.shape().iter().zip(&margins).enumerate() {
+            let sides = [Span::new(0, before, 1), Span::new(before + dim, after, 1)];
+            borders.extend(
+                sides
+                    .iter()
+                    .filter(|side| side.len > 0)
+                    .map(|&side| inside.narrowed(axis, side).filling()),
+            );
+            inside.narrow(axis, before..before + dim);
+        }
+        Ok(Padding { shape, borders, inside: inside.transfer(&Region::whole(input.shape())) })
     }
-    let mut out = enlarged(input, &margins)?;
-    let mut inside = Region::whole(out.shape());
-    for (axis, (&dim, &[before, after])) in input.shape().iter().zip(&margins).enumerate() {
-        inside.narrowed(axis, 0..before).fill(&mut out, &value)?;
-        inside.narrowed(axis, Span::new(before + dim, after, 1)).fill(&mut out, &value)?;
-        inside.narrow(axis, before..before + dim);
+
+    fn apply(&self, ctx: &mut Context<'_>) -> Result<()> {
+        let dtype = ctx.output_dtype(0);
+        let value = if ctx.num_inputs() == 3 {
+            ctx.input_of_rank(2, 0)?.clone()
+        } else {
+            Tensor::zeros(dtype, [])?
+        };
+        if self.borders.is_empty() {
+            ctx.forward_ref(0, 0);
+            return Ok(());
+        }
+        let mut out = Tensor::scratch(dtype, &self.shape)?;
+        self.inside.run(&mut out, ctx.input(0))?;
+        self.borders.iter().try_for_each(|border| border.run(&mut out, &value))?;
+        ctx.set_output(0, out)
     }
-    inside.write(&mut out, input, &Region::whole(input.shape()))?;
-    ctx.set_output(0, out)
 }
 
 /// Fills `out`, each axis of which is the listed spans of the input's axis, one after another.
@@ -138,7 +162,7 @@ fn mirror_pad(node: &Build<'_>) -> Result<impl Kernel + use<>> {
                 Span::reversed(end - after..end),
             ]);
         }
-        let mut out = enlarged(input, &margins)?;
+        let mut out = Tensor::scratch(input.dtype(), enlarged(input, &margins)?)?;
         assemble(&mut out, input, &spans)?;
         ctx.set_output(0, out)
     })

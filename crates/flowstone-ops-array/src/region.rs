@@ -6,6 +6,7 @@ use flowstone_math::broadcast::{Walk, dense_strides};
 use smallvec::SmallVec;
 
 use crate::prelude::*;
+use crate::selection::Selection;
 
 /// Evenly spaced positions in a tensor's elements. Its maker keeps them inside the tensor.
 #[derive(Clone, Debug, Default)]
@@ -89,46 +90,60 @@ impl Region {
         Region::new(self.origin, order.iter().map(|&axis| (self.dims[axis], self.strides[axis])))
     }
 
-    fn is_contiguous(&self) -> bool {
+    /// The first position, if the others follow it without gaps.
+    pub(crate) fn contiguous_start(&self) -> Option<usize> {
         let mut expected = 1;
-        self.dims.iter().zip(&self.strides).rev().all(|(&dim, &stride)| {
+        let is_contiguous = self.dims.iter().zip(&self.strides).rev().all(|(&dim, &stride)| {
             let follows = dim == 1 || stride == expected;
             expected = expected.wrapping_mul(dim as isize);
             follows
-        })
+        });
+        if self.dims.contains(&0) { Some(0) } else { is_contiguous.then_some(self.origin) }
     }
 
     /// The region's elements in `shape`. They share the source's buffer if they are contiguous.
     pub(crate) fn read(&self, source: &Tensor, shape: impl Into<Shape>) -> Result<Tensor> {
-        if self.dims.contains(&0) {
-            return Tensor::zeros(source.dtype(), shape);
+        Selection::of(self, shape)?.read(source)
+    }
+
+    /// The copy to this region from one of the same sizes.
+    pub(crate) fn transfer(&self, from: &Region) -> Transfer {
+        debug_assert_eq!(self.dims, from.dims);
+        let mut axes = SmallVec::new();
+        if !self.dims.contains(&0) {
+            let walk = Walk::new(&self.dims, [&self.strides, &from.strides]);
+            axes.extend(walk.axes().map(|(len, [to, from])| Axis { len, to, from }));
         }
-        if self.is_contiguous() {
-            return source.view(self.origin, shape);
-        }
-        let mut out = Tensor::scratch(source.dtype(), shape)?;
-        Region::whole(&self.dims).write(&mut out, source, self)?;
-        Ok(out)
+        Transfer { axes, to: self.origin, from: from.origin }
     }
 
     /// Sets this region of `target` to the region `from`, of the same sizes, of `source`.
     pub(crate) fn write(&self, target: &mut Tensor, source: &Tensor, from: &Region) -> Result<()> {
-        debug_assert_eq!(self.dims, from.dims);
-        if self.dims.contains(&0) {
-            return Ok(());
-        }
-        let walk = Walk::new(&self.dims, [&self.strides, &from.strides]);
-        let axes: SmallVec<[Axis; 6]> =
-            walk.axes().map(|(len, [to, from])| Axis { len, to, from }).collect();
-        dispatch!(target.dtype(), cell, T => {
-            copy_on_pool::<T>(&axes, target.cells_mut()?, self.origin, source.cells()?, from.origin)
-        });
-        Ok(())
+        self.transfer(from).run(target, source)
     }
 
-    /// Sets this region of `target` to the only element of `value`.
-    pub(crate) fn fill(&self, target: &mut Tensor, value: &Tensor) -> Result<()> {
-        self.write(target, value, &Region::new(0, self.dims.iter().map(|&dim| (dim, 0))))
+    /// The copy of one element to all of this region.
+    pub(crate) fn filling(&self) -> Transfer {
+        self.transfer(&Region::new(0, self.dims.iter().map(|&dim| (dim, 0))))
+    }
+}
+
+/// A copy from one region to another, with its axes merged as far as they can be.
+pub(crate) struct Transfer {
+    /// None if there is nothing to copy.
+    axes: SmallVec<[Axis; 4]>,
+    to: usize,
+    from: usize,
+}
+
+impl Transfer {
+    pub(crate) fn run(&self, target: &mut Tensor, source: &Tensor) -> Result<()> {
+        if !self.axes.is_empty() {
+            dispatch!(target.dtype(), cell, T => {
+                copy_on_pool::<T>(&self.axes, target.cells_mut()?, self.to, source.cells()?, self.from)
+            });
+        }
+        Ok(())
     }
 }
 

@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::prelude::*;
+use crate::selection::{Selection, selecting};
 
 pub(crate) fn register(registry: &mut Registry) {
     for op in ["Shape", "ShapeN"] {
@@ -13,22 +14,13 @@ pub(crate) fn register(registry: &mut Registry) {
     });
     pure(registry, "Rank", shape::scalar)
         .compute([], |ctx| ctx.set_output(0, (ctx.input(0).rank() as i32).into()));
-    pure(registry, "Reshape", reshape_rule).compute([], reshape);
+    pure(registry, "Reshape", reshape_rule).kernel(Cpu, [], |node| selecting(node, reshape));
     pure(registry, "QuantizedReshape", reshape_rule)
-        .compute([], |ctx| reshape(ctx).and_then(|()| forward_range(ctx)));
-    pure(registry, "ExpandDims", expand_dims_rule).compute([], |ctx| {
-        let input = ctx.input(0).shape();
-        let shape = input.inserted(resolve_axis(ctx.input(1).to_i64()?, input.len() + 1)?, 1);
-        forward_as(ctx, shape)
-    });
+        .compute([], |ctx| reshape(ctx)?.apply(ctx).and_then(|()| forward_range(ctx)));
+    pure(registry, "ExpandDims", expand_dims_rule)
+        .kernel(Cpu, [], |node| selecting(node, expand_dims));
     pure(registry, "Squeeze", squeeze_rule).kernel(Cpu, [], squeeze);
     pure(registry, "Bitcast", bitcast_rule).compute([], bitcast);
-}
-
-#[inline]
-fn forward_as(ctx: &mut Context<'_>, shape: Shape) -> Result<()> {
-    let out = ctx.take_input(0).reshape(shape)?;
-    ctx.set_output(0, out)
 }
 
 fn rank_vectors(node: &ShapeContext<'_>) -> Shapes {
@@ -69,9 +61,8 @@ fn reshaped(input: &Shape, sizes: &[i64]) -> Result<Shape> {
     Ok(shape)
 }
 
-fn reshape(ctx: &mut Context<'_>) -> Result<()> {
-    let shape = reshaped(ctx.input(0).shape(), &integer_list(ctx, 1)?)?;
-    forward_as(ctx, shape)
+fn reshape(ctx: &Context<'_>) -> Result<Selection> {
+    reshaped(ctx.input(0).shape(), &integer_list(ctx, 1)?).map(Selection::reshaped)
 }
 
 /// Passes on the range of a quantised tensor, from inputs 2 and 3 to outputs 1 and 2.
@@ -84,6 +75,11 @@ fn reshape_rule(node: &ShapeContext<'_>) -> Shapes {
         (Some(input), Some(sizes)) => (&reshaped(&input, &sizes)?).into(),
         _ => node.described_by(1),
     }])
+}
+
+fn expand_dims(ctx: &Context<'_>) -> Result<Selection> {
+    let dims = ctx.input(0).shape();
+    Ok(Selection::reshaped(dims.inserted(resolve_axis(ctx.input(1).to_i64()?, dims.len() + 1)?, 1)))
 }
 
 fn expand_dims_rule(node: &ShapeContext<'_>) -> Shapes {
@@ -111,13 +107,13 @@ fn kept_axes(
     Ok(kept)
 }
 
-fn squeeze(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+fn squeeze(node: &Build<'_>) -> Result<Box<dyn Kernel>> {
     let axes: Vec<i64> = node.attr("squeeze_dims")?;
-    Ok(move |ctx: &mut Context<'_>| {
+    selecting(node, move |ctx| {
         let dims = ctx.input(0).shape();
         let kept = kept_axes(&axes, dims.len(), |axis| Some(dims[axis]))?;
         let shape = dims.iter().zip(kept).filter_map(|(&dim, kept)| kept.then_some(dim)).collect();
-        forward_as(ctx, shape)
+        Ok(Selection::reshaped(shape))
     })
 }
 

@@ -3,27 +3,29 @@
 use crate::pad::assemble;
 use crate::prelude::*;
 use crate::region::{Region, Span};
+use crate::selection::{Selection, selecting};
 
 pub(crate) fn register(registry: &mut Registry) {
     pure(registry, "Reverse", shape::same_as_input).compute([], |ctx| {
         let (flags, rank) = (ctx.input_of_rank(1, 1)?.as_slice::<bool>()?, ctx.input(0).rank());
         ensure!(flags.len() == rank, "dims must have {rank} elements, got {}", flags.len());
-        ctx.set_output(0, reverse(ctx.input(0), flags)?)
+        reverse(ctx.input(0), flags)?.apply(ctx)
     });
-    pure(registry, "ReverseV2", shape::same_as_input).compute([], reverse_v2);
+    pure(registry, "ReverseV2", shape::same_as_input)
+        .kernel(Cpu, [], |node| selecting(node, reverse_v2));
     pure(registry, "ReverseSequence", shape::same_as_input).kernel(Cpu, [], reverse_sequence);
     pure(registry, "Roll", shape::same_as_input).compute([], roll);
 }
 
-fn reverse(input: &Tensor, flags: &[bool]) -> Result<Tensor> {
+fn reverse(input: &Tensor, flags: &[bool]) -> Result<Selection> {
     let mut region = Region::whole(input.shape());
     for axis in (0..flags.len()).filter(|&axis| flags[axis]) {
         region.narrow(axis, Span::reversed(0..input.shape()[axis]));
     }
-    region.read(input, input.shape())
+    Selection::of(&region, input.shape())
 }
 
-fn reverse_v2(ctx: &mut Context<'_>) -> Result<()> {
+fn reverse_v2(ctx: &Context<'_>) -> Result<Selection> {
     let input = ctx.input(0);
     let mut flags = [false; Shape::MAX_RANK];
     for axis in integer_vector(ctx, 1)? {
@@ -33,7 +35,7 @@ fn reverse_v2(ctx: &mut Context<'_>) -> Result<()> {
             "axis {axis} specified more than once."
         );
     }
-    ctx.set_output(0, reverse(input, &flags[..input.rank()])?)
+    reverse(input, &flags[..input.rank()])
 }
 
 fn reverse_sequence(node: &Build<'_>) -> Result<impl Kernel + use<>> {

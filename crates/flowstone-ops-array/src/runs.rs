@@ -20,18 +20,23 @@ fn place(dims: &[usize], mut flat: usize) -> String {
     if dims.is_empty() { String::new() } else { place.to_string() }
 }
 
+/// The values of `indices` as positions, where negative ones become too large for any tensor.
+pub(crate) fn unchecked_positions(indices: &Tensor) -> Result<Positions> {
+    let mut positions = Positions::from_elem(0, indices.len());
+    dispatch!(indices.dtype(), integer, T => {
+        positions.iter_mut().zip(indices.as_slice::<T>()?).for_each(|(at, &index)| *at = index as usize)
+    });
+    Ok(positions)
+}
+
 /// The values of `indices`, which must be below `limit`.
 pub(crate) fn positions(indices: &Tensor, limit: usize) -> Result<Positions> {
-    let values = integers(indices)?;
-    if let Some(bad) = values.iter().position(|&index| index as u64 >= limit as u64) {
-        bail!(
-            InvalidArgument,
-            "indices{} = {} is not in [0, {limit})",
-            place(indices.shape(), bad),
-            values[bad]
-        );
+    let positions = unchecked_positions(indices)?;
+    if let Some(bad) = positions.iter().position(|&at| at >= limit) {
+        let (place, index) = (place(indices.shape(), bad), positions[bad] as isize);
+        bail!(InvalidArgument, "indices{place} = {index} is not in [0, {limit})");
     }
-    Ok(values.iter().map(|&index| index as usize).collect())
+    Ok(positions)
 }
 
 /// Whether a node skips indices that are out of range, instead of failing.
@@ -55,25 +60,46 @@ pub(crate) fn tuple_positions(
     shape: &Shape,
     ignore_bad: bool,
 ) -> Result<Positions> {
+    let (mut positions, count) = (Positions::new(), product(batch));
     // With tuples of no index, there can be far more positions than the input has bytes.
-    let (values, mut positions) = (integers(indices)?, Positions::new());
-    if positions.try_reserve_exact(product(batch)).is_err() {
+    if positions.try_reserve_exact(count).is_err() {
         bail!(ResourceExhausted, "cannot hold the positions of {batch:?} slices");
     }
-    for at in 0..product(batch) {
-        let tuple = &values[at * depth..][..depth];
-        let step = |position: usize, (&index, &dim): (&i64, &usize)| {
-            ((index as u64) < dim as u64).then(|| position * dim + index as usize)
-        };
-        let position = tuple.iter().zip(shape.iter()).try_fold(0, step);
-        ensure!(
-            position.is_some() || ignore_bad,
+    positions.resize(count, 0);
+    let bad = dispatch!(indices.dtype(), [i16, u16, i32, i64], T => {
+        flatten_tuples(indices.as_slice::<T>()?, &shape[..depth], &mut positions)
+    });
+    if let Some(at) = bad.filter(|_| !ignore_bad) {
+        let tuple = indices.view(at * depth, [depth])?.to_i64s()?;
+        bail!(
+            InvalidArgument,
             "indices{} = {tuple:?} does not index into shape {shape}",
             place(batch, at)
         );
-        positions.push(position.unwrap_or(SKIPPED));
     }
     Ok(positions)
+}
+
+/// Sets the position of each tuple, and gives the first that is out of range.
+fn flatten_tuples<T: Copy + Into<i64>>(
+    tuples: &[T],
+    dims: &[usize],
+    positions: &mut [usize],
+) -> Option<usize> {
+    let mut bad = None;
+    for (at, (position, tuple)) in
+        positions.iter_mut().zip(tuples.chunks_exact(dims.len().max(1))).enumerate()
+    {
+        let step = |flat: usize, (&index, &dim): (&T, &usize)| {
+            let index = index.into() as usize;
+            (index < dim).then(|| flat * dim + index)
+        };
+        *position = tuple.iter().zip(dims).try_fold(0, step).unwrap_or_else(|| {
+            bad.get_or_insert(at);
+            SKIPPED
+        });
+    }
+    bad
 }
 
 /// A tensor of `shape` that has the source's entries at `positions` along `axis`. The first

@@ -2,10 +2,11 @@
 
 use crate::prelude::*;
 use crate::region::{Region, Span};
+use crate::selection::{Selection, selecting};
 use crate::target::Target;
 
 pub(crate) fn register(registry: &mut Registry) {
-    pure(registry, "Slice", slice_rule).compute([], slice);
+    pure(registry, "Slice", slice_rule).kernel(Cpu, [], |node| selecting(node, slice));
     pure(registry, "StridedSlice", strided_slice_rule).kernel(Cpu, [], strided_slice);
     pure(registry, "StridedSliceGrad", shape::from_input).kernel(Cpu, [], strided_slice_grad);
     pure(registry, "TensorStridedSliceUpdate", shape::same_as_input).kernel(Cpu, [], assign);
@@ -25,7 +26,7 @@ fn sliced_len(axis: usize, dim: usize, begin: i64, size: i64) -> Result<usize> {
     Ok(if size == -1 { rest } else { size as usize })
 }
 
-fn slice(ctx: &mut Context<'_>) -> Result<()> {
+fn slice(ctx: &Context<'_>) -> Result<Selection> {
     let (input, begin, size) = (ctx.input(0), integer_vector(ctx, 1)?, integer_vector(ctx, 2)?);
     let rank = input.rank();
     ensure!(
@@ -39,7 +40,7 @@ fn slice(ctx: &mut Context<'_>) -> Result<()> {
             Span::new(begin[axis] as usize, sliced_len(axis, dim, begin[axis], size[axis])?, 1),
         );
     }
-    ctx.set_output(0, region.read(input, region.dims())?)
+    Selection::of(&region, region.dims())
 }
 
 fn slice_rule(node: &ShapeContext<'_>) -> Shapes {
@@ -180,11 +181,12 @@ impl Masks {
     }
 }
 
-fn strided_slice(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+fn strided_slice(node: &Build<'_>) -> Result<Box<dyn Kernel>> {
     let masks = Masks::of(node)?;
-    Ok(move |ctx: &mut Context<'_>| {
-        let (region, shape) = masks.select(ctx, ctx.input(0).shape())?;
-        ctx.set_output(0, region.read(ctx.input(0), shape)?)
+    selecting(node, move |ctx| {
+        masks
+            .select(ctx, ctx.input(0).shape())
+            .and_then(|(region, shape)| Selection::of(&region, shape))
     })
 }
 

@@ -3,34 +3,14 @@
 use smallvec::{SmallVec, smallvec};
 
 use crate::prelude::*;
-use crate::region::Region;
+use crate::selection::{Selection, selecting};
 
 type Order = SmallVec<[usize; 8]>;
 
 pub(crate) fn register(registry: &mut Registry) {
-    pure(registry, "Transpose", transpose_rule)
-        .compute([], |ctx| ctx.set_output(0, transpose(ctx)?));
+    pure(registry, "Transpose", transpose_rule).kernel(Cpu, [], |node| selecting(node, transpose));
     pure(registry, "ConjugateTranspose", transpose_rule).compute([], conjugate_transpose);
     pure(registry, "InvertPermutation", shape::same_as_input).compute([], invert_permutation);
-}
-
-/// The input, seen in the shape `dims`, with its axes in `order`, as a tensor of `shape`.
-pub(crate) fn permute(
-    input: &Tensor,
-    dims: &[usize],
-    order: &[usize],
-    shape: Shape,
-) -> Result<Tensor> {
-    let last_moving = order.iter().rfind(|&&axis| dims[axis] != 1).copied();
-    let rows_stay = last_moving == dims.iter().rposition(|&dim| dim != 1);
-    if rows_stay || input.len() < 64 || !DTypes::UNSIGNED.contains(input.dtype().cell()) {
-        return Region::whole(dims).permuted(order).read(input, shape);
-    }
-    let mut out = Tensor::scratch(input.dtype(), shape)?;
-    dispatch!(input.dtype().cell(), [u8, u16, u32, u64], T => {
-        flowstone_math::transpose::transpose::<T>(input.cells()?, dims, order, out.cells_mut()?)
-    });
-    Ok(out)
 }
 
 /// The axes that `perm` lists, which must be each of `rank` axes once.
@@ -46,10 +26,15 @@ fn axis_order(perm: &[i64], rank: usize) -> Result<Order> {
     Ok(order)
 }
 
-fn transpose(ctx: &Context<'_>) -> Result<Tensor> {
+fn transpose(ctx: &Context<'_>) -> Result<Selection> {
     let dims = ctx.input(0).shape();
     let order = axis_order(&integer_vector(ctx, 1)?, dims.len())?;
-    permute(ctx.input(0), dims, &order, order.iter().map(|&axis| dims[axis]).collect())
+    Selection::permuted(
+        ctx.output_dtype(0),
+        dims,
+        &order,
+        order.iter().map(|&axis| dims[axis]).collect(),
+    )
 }
 
 fn transpose_rule(node: &ShapeContext<'_>) -> Shapes {
@@ -63,7 +48,7 @@ fn transpose_rule(node: &ShapeContext<'_>) -> Shapes {
 }
 
 fn conjugate_transpose(ctx: &mut Context<'_>) -> Result<()> {
-    let mut out = transpose(ctx)?;
+    let mut out = transpose(ctx)?.read(ctx.input(0))?;
     if out.dtype().is_complex() {
         dispatch!(out.dtype(), [Complex32, Complex64], T => out.as_mut_slice::<T>()?.iter_mut().for_each(|z| *z = z.conj()));
     }

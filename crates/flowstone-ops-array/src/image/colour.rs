@@ -22,38 +22,51 @@ fn number<T: Float>(value: u8) -> T {
     T::from(value).expect("a float holds any byte")
 }
 
+// The conversions choose between values, never between branches, so that their loops vectorise.
+
+fn larger<T: Float>(a: T, b: T) -> T {
+    if a > b { a } else { b }
+}
+
+fn smaller<T: Float>(a: T, b: T) -> T {
+    if a < b { a } else { b }
+}
+
 /// A colour's hue in sixths of a turn, and its greatest and least components.
+#[inline(always)]
 fn hue_and_bounds<T: Float>([r, g, b]: [T; 3]) -> [T; 3] {
-    let (most, least) = (r.max(g).max(b), r.min(g).min(b));
-    let range = most - least;
-    let hue = if range <= T::zero() {
-        T::zero()
-    } else if r == most {
-        (g - b) / range
-    } else if g == most {
-        (b - r) / range + number(2)
-    } else {
-        (r - g) / range + number(4)
+    let (most, least) = (larger(larger(r, g), b), smaller(smaller(r, g), b));
+    let pick = |red, green, blue| {
+        if r == most {
+            red
+        } else if g == most {
+            green
+        } else {
+            blue
+        }
     };
-    [if hue < T::zero() { hue + number(6) } else { hue }, most, least]
+    let hue = pick(g - b, b - r, r - g) / (most - least) + pick(T::zero(), number(2), number(4));
+    let hue = if hue < T::zero() { hue + number(6) } else { hue };
+    [if most > least { hue } else { T::zero() }, most, least]
 }
 
 /// The inverse of [`hue_and_bounds`].
+#[inline(always)]
 fn colour<T: Float>([hue, most, least]: [T; 3]) -> [T; 3] {
     let from = |centre| (hue - number(centre)).abs();
-    let shares = [from(3) - T::one(), number::<T>(2) - from(2), number::<T>(2) - from(4)];
-    shares.map(
-        |share| {
-            if share >= T::one() { most } else { least + (most - least) * share.max(T::zero()) }
-        },
-    )
+    let level = |share: T| {
+        if share >= T::one() { most } else { least + (most - least) * larger(share, T::zero()) }
+    };
+    [level(from(3) - T::one()), level(number::<T>(2) - from(2)), level(number::<T>(2) - from(4))]
 }
 
+#[inline(always)]
 fn rgb_to_hsv<T: Float>(rgb: [T; 3]) -> [T; 3] {
     let [hue, most, least] = hue_and_bounds(rgb);
     [hue / number(6), if most > T::zero() { (most - least) / most } else { T::zero() }, most]
 }
 
+#[inline(always)]
 fn hsv_to_rgb<T: Float>([hue, saturation, value]: [T; 3]) -> [T; 3] {
     colour([hue * number(6), value, (T::one() - saturation) * value])
 }
@@ -153,7 +166,7 @@ fn image_size(ctx: &Context<'_>) -> Result<[usize; 2]> {
 fn adjust(ctx: &mut Context<'_>, change: impl Fn([f32; 3], f32) -> [f32; 3] + Sync) -> Result<()> {
     image_size(ctx)?;
     let amount = ctx.scalar_input(1)?;
-    let out = map_pixels(take_f32(ctx)?, |rgb| change(rgb, amount))?;
+    let out = map_pixels(take_f32(ctx)?, move |rgb| change(rgb, amount))?;
     set_from_f32(ctx, out)
 }
 
@@ -167,14 +180,17 @@ fn adjust_contrast(ctx: &mut Context<'_>) -> Result<()> {
     let (mut out, len) = (take_f32(ctx)?, pixels * channels);
     pool::for_each_rows(out.as_mut_slice::<f32>()?, len, 8 * len, &|_, images| {
         for image in images.chunks_exact_mut(len) {
-            for channel in 0..channels {
-                let sum: f64 =
-                    image[channel..].iter().step_by(channels).map(|&x| f64::from(x)).sum();
-                let mean = (sum / pixels as f64) as f32;
-                image[channel..]
-                    .iter_mut()
-                    .step_by(channels)
-                    .for_each(|x| *x = (*x - mean) * factor + mean);
+            // Runs of several pixels make loops that are long enough to vectorise.
+            let mut sums = vec![0.0; channels * 64usize.div_ceil(channels)];
+            for run in image.chunks(sums.len()) {
+                sums.iter_mut().zip(run).for_each(|(sum, &x)| *sum += f64::from(x));
+            }
+            let mean = |channel| {
+                (sums[channel..].iter().step_by(channels).sum::<f64>() / pixels as f64) as f32
+            };
+            let means = (0..channels).map(mean).collect::<Vec<_>>().repeat(sums.len() / channels);
+            for run in image.chunks_mut(means.len()) {
+                run.iter_mut().zip(&means).for_each(|(x, mean)| *x = (*x - mean) * factor + mean);
             }
         }
         if let Some([least, most]) = bounds {

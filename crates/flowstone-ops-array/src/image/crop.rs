@@ -1,7 +1,8 @@
 //! Cutting boxes out of images: `CropAndResize` and its gradients.
 
-use super::bilinear::{Between, Pixels};
-use super::{check_sides, image_dims, set_from_f32, size_input, to_f32};
+use flowstone_math::bilinear::{Between, Pixels};
+
+use super::{check_sides, image_dims, set_from_f32, size_input, to_f32, with_pixels};
 use crate::prelude::*;
 use crate::runs::{Positions, SKIPPED, positions, take_runs};
 
@@ -117,28 +118,21 @@ impl<'a> Crops<'a> {
 
     fn rows(&self, index: usize) -> Vec<Option<Between>> {
         let (mut rows, start) = (self.samples(index, 0), self.images[index] * self.image_dims[1]);
-        rows.iter_mut()
-            .flatten()
-            .for_each(|row| (row.low, row.high) = (start + row.low, start + row.high));
+        rows.iter_mut().flatten().for_each(|row| *row = row.after(start));
         rows
     }
 
-    fn interpolate(&self, images: &Tensor, out: &mut Tensor) -> Result<()> {
-        let (images, [_, _, width, channels]) = (Pixels::prepare(images)?, self.image_dims);
-        let (pixels, len) = (Pixels::new(&images)?, product(&self.size) * channels);
-        pool::for_each_rows(out.as_mut_slice::<f32>()?, len, 4 * len, &|first, out| {
+    fn interpolate(&self, pixels: Pixels<'_>, out: &mut [f32]) {
+        let [_, _, width, channels] = self.image_dims;
+        let len = product(&self.size) * channels;
+        pool::for_each_rows(out, len, 4 * len, &|first, out| {
             for (out, index) in out.chunks_exact_mut(len).zip(first..) {
                 let columns: Vec<_> =
                     self.samples(index, 1).into_iter().map(Option::unwrap_or_default).collect();
-                pixels.sample(
-                    [width, channels],
-                    &mut self.rows(index).into_iter().map(Option::unwrap_or_default),
-                    &columns,
-                    out,
-                );
+                let mut rows = self.rows(index).into_iter().map(Option::unwrap_or_default);
+                pixels.sample([width, channels], &mut rows, &columns, out);
             }
         });
-        Ok(())
     }
 
     fn fill_outside(&self, out: &mut [f32], value: f32) {
@@ -176,7 +170,8 @@ fn crop_and_resize(node: &Build<'_>) -> Result<impl Kernel + use<>> {
             });
             out = to_f32(&take_runs(ctx.input(0), channels, &picks, out.shape().clone())?)?;
         } else {
-            crops.interpolate(ctx.input(0), &mut out)?;
+            let values = out.as_mut_slice()?;
+            with_pixels(ctx.input(0), |pixels| crops.interpolate(pixels, values))?;
         }
         crops.fill_outside(out.as_mut_slice()?, outside);
         ctx.set_output(0, out)

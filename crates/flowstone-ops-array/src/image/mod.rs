@@ -1,6 +1,5 @@
 //! Ops on batches of images, `[batch, height, width, channels]`. They compute in f32.
 
-mod bilinear;
 mod colour;
 mod crop;
 mod draw;
@@ -10,6 +9,7 @@ mod resize;
 mod suppression;
 mod warp;
 
+use flowstone_math::bilinear::Pixels;
 use num_traits::AsPrimitive;
 
 use crate::prelude::*;
@@ -41,6 +41,15 @@ fn to_f32(input: &Tensor) -> Result<Tensor> {
         return Ok(input.clone());
     }
     dispatch!(input.dtype(), real, T => converted::<T, f32>(input, DType::F32))
+}
+
+/// Calls `sample` with the values of `images` in a type that it can read.
+fn with_pixels(images: &Tensor, sample: impl FnOnce(Pixels<'_>)) -> Result<()> {
+    match images.dtype() {
+        DType::U8 => sample(Pixels::Byte(images.as_slice()?)),
+        _ => sample(Pixels::Float(to_f32(images)?.as_slice()?)),
+    }
+    Ok(())
 }
 
 /// Integers truncate.

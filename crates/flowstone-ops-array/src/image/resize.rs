@@ -1,8 +1,12 @@
 //! The resize ops and their gradients.
 
-use super::bilinear::{Between, Pixels};
+use flowstone_math::bilinear::Between;
+
 use super::filter::{Filter, Window, area_taps, bicubic_taps};
-use super::{check_sides, gradient_rule, image_dims, set_from_f32, size_input, sized_rule, to_f32};
+use super::{
+    check_sides, gradient_rule, image_dims, set_from_f32, size_input, sized_rule, to_f32,
+    with_pixels,
+};
 use crate::prelude::*;
 use crate::reshape::forward_range;
 use crate::runs::{fold_axis, take};
@@ -108,19 +112,18 @@ fn bilinear(ctx: &Context<'_>, grid: Grid) -> Result<Tensor> {
     if dims == out_dims {
         return to_f32(ctx.input(0));
     }
-    let (mut out, images) =
-        (Tensor::scratch(DType::F32, out_dims)?, Pixels::prepare(ctx.input(0))?);
+    let (mut out, len) = (Tensor::scratch(DType::F32, out_dims)?, out_width * channels);
     let columns: Vec<_> =
         (0..out_width).map(|column| grid.between(width, out_width, column)).collect();
-    let (pixels, len) = (Pixels::new(&images)?, out_width * channels);
-    pool::for_each_rows(out.as_mut_slice::<f32>()?, len, 3 * len, &|first, out| {
-        let mut rows = (first..).map(|row| {
-            let (start, row) =
-                (row / out_height * height, grid.between(height, out_height, row % out_height));
-            Between { low: start + row.low, high: start + row.high, ..row }
+    let row = |row: usize| {
+        grid.between(height, out_height, row % out_height).after(row / out_height * height)
+    };
+    let values = out.as_mut_slice::<f32>()?;
+    with_pixels(ctx.input(0), |pixels| {
+        pool::for_each_rows(values, len, 3 * len, &|first, out| {
+            pixels.sample([width, channels], &mut (first..).map(row), &columns, out)
         });
-        pixels.sample([width, channels], &mut rows, &columns, out);
-    });
+    })?;
     Ok(out)
 }
 

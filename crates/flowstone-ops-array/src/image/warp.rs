@@ -1,6 +1,6 @@
 //! `ImageProjectiveTransform`: sampling images through a homography.
 
-use super::{image_dims, set_from_f32, size_input, sized_rule, to_f32};
+use super::{from_f32, image_dims, set_from_f32, size_input, sized_rule, to_f32};
 use crate::prelude::*;
 use crate::runs::{SKIPPED, Update, take_runs};
 
@@ -46,44 +46,56 @@ struct Warp<'a> {
     size: [usize; 2],
 }
 
+/// `f32::floor` is a call to the C library on the oldest x86-64.
+#[inline]
+fn floor(x: f32) -> f32 {
+    let truncated = x as i64 as f32;
+    if truncated > x { truncated - 1.0 } else { truncated }
+}
+
 impl Warp<'_> {
-    /// The source's `[y, x]` for a pixel of an output row, which counts through the batch.
-    #[inline]
-    fn source(&self, row: usize, column: usize) -> Option<[f32; 2]> {
+    /// The source's `[y, x]` for each pixel of an output row, which counts through the batch.
+    fn sources(&self, row: usize) -> impl Iterator<Item = Option<[f32; 2]>> {
         let t = &self.transforms[(row / self.size[0]).min(self.transforms.len() - 1)];
-        let (y, x) = ((row % self.size[0]) as f32, column as f32);
-        let projection = t[6] * x + t[7] * y + 1.0;
-        let along = |t: &[f32], len: usize| {
-            (self.border)((t[0] * x + t[1] * y + t[2]) / projection, len as f32)
-        };
-        (projection != 0.0).then(|| [along(&t[3..], self.dims[1]), along(t, self.dims[2])])
+        let (y, [height, width]) =
+            ((row % self.size[0]) as f32, [1, 2].map(|axis| self.dims[axis] as f32));
+        (0..self.size[1] as i32).map(move |column| {
+            let x = column as f32;
+            let projection = t[6] * x + t[7] * y + 1.0;
+            let along = |t: &[f32], len: f32| match (t[0] * x + t[1] * y + t[2]) / projection {
+                at if at >= 0.0 && at <= len - 1.0 => at,
+                at => (self.border)(at, len),
+            };
+            (projection != 0.0).then(|| [along(&t[3..], height), along(t, width)])
+        })
     }
 
-    /// The index of the pixel at whole coordinates, if there is one.
+    /// The index in its image of the pixel at these coordinates, if there is one.
     #[inline]
-    fn pixel(&self, row: usize, y: f32, x: f32) -> Option<usize> {
-        let [_, height, width, _] = self.dims;
-        let inside = y >= 0.0 && x >= 0.0 && (y as usize) < height && (x as usize) < width;
-        inside.then(|| (row / self.size[0] * height + y as usize) * width + x as usize)
+    fn pixel(&self, y: i64, x: i64) -> Option<usize> {
+        let ([_, height, width, _], y, x) = (self.dims, y as usize, x as usize);
+        (y < height && x < width).then(|| y * width + x)
+    }
+
+    fn first_pixel(&self, row: usize) -> usize {
+        row / self.size[0] * self.dims[1] * self.dims[2]
     }
 
     fn nearest(&self, images: &Tensor, fill: f32, shape: Shape) -> Result<Tensor> {
-        let (rows, channels) = (0..shape[0] * shape[1], shape[3]);
-        let pick = |row, column| {
-            self.source(row, column)
-                .and_then(|[y, x]| self.pixel(row, y.round(), x.round()))
-                .unwrap_or(SKIPPED)
-        };
-        let picks: Vec<_> =
-            rows.flat_map(|row| (0..self.size[1]).map(move |column| pick(row, column))).collect();
+        let (mut picks, channels) = (Vec::new(), shape[3]);
+        for row in 0..shape[0] * shape[1] {
+            let first = self.first_pixel(row);
+            let known =
+                self.sources(row).map(|source| source.filter(|[y, x]| !y.is_nan() && !x.is_nan()));
+            let pixels = known.map(|source| {
+                source.and_then(|[y, x]| self.pixel(y.round() as i64, x.round() as i64))
+            });
+            picks.extend(pixels.map(|pixel| pixel.map_or(SKIPPED, |pixel| first + pixel)));
+        }
         let mut out = take_runs(images, channels, &picks, shape)?;
         let outside: Vec<_> = (0..picks.len()).filter(|&pixel| picks[pixel] == SKIPPED).collect();
-        Update::Assign.scatter(
-            &mut out,
-            channels,
-            &outside,
-            &super::from_f32(Tensor::filled([channels], fill)?, images.dtype())?,
-        )?;
+        let fill = from_f32(Tensor::filled([channels], fill)?, images.dtype())?;
+        Update::Assign.scatter(&mut out, channels, &outside, &fill)?;
         Ok(out)
     }
 
@@ -92,19 +104,20 @@ impl Warp<'_> {
         let (len, outside) = (self.size[1] * channels, vec![fill; channels]);
         pool::for_each_rows(out, len, 16 * len, &|first, out| {
             for (out, row) in out.chunks_exact_mut(len).zip(first..) {
-                for (column, out) in out.chunks_exact_mut(channels).enumerate() {
-                    let Some([y, x]) = self.source(row, column) else {
+                let image = &pixels[self.first_pixel(row) * channels..];
+                let corner = |y, x| {
+                    self.pixel(y, x).map_or(&outside[..], |at| &image[at * channels..][..channels])
+                };
+                for (out, source) in out.chunks_exact_mut(channels).zip(self.sources(row)) {
+                    let Some([y, x]) = source else {
                         out.fill(fill);
                         continue;
                     };
-                    let (top, left) = (y.floor(), x.floor());
+                    let (top, left) = (floor(y), floor(x));
                     let (bottom, right) = (top + 1.0, left + 1.0);
-                    let corner = |(y, x)| {
-                        self.pixel(row, y, x)
-                            .map_or(&outside[..], |at| &pixels[at * channels..][..channels])
-                    };
-                    let [a, b, c, d] =
-                        [(top, left), (top, right), (bottom, left), (bottom, right)].map(corner);
+                    let (y0, x0, y1, x1) = (top as i64, left as i64, bottom as i64, right as i64);
+                    let (a, b, c, d) =
+                        (corner(y0, x0), corner(y0, x1), corner(y1, x0), corner(y1, x1));
                     for (i, out) in out.iter_mut().enumerate() {
                         let across = |near: f32, far: f32| (right - x) * near + (x - left) * far;
                         *out = (bottom - y) * across(a[i], b[i]) + (y - top) * across(c[i], d[i]);
@@ -150,7 +163,7 @@ fn transform(node: &Build<'_>) -> Result<impl Kernel + use<>> {
             return ctx.set_output(0, warp.nearest(images, fill, out.shape().clone())?);
         }
         // The fill is rounded to the images' type before it is blended.
-        let fill = to_f32(&super::from_f32(fill.into(), images.dtype())?)?.to_scalar()?;
+        let fill = to_f32(&from_f32(fill.into(), images.dtype())?)?.to_scalar()?;
         warp.bilinear(to_f32(images)?.as_slice()?, fill, out.as_mut_slice()?);
         set_from_f32(ctx, out)
     })
