@@ -145,10 +145,10 @@ fn restore(ctx: &mut Context<'_>) -> Result<()> {
     let counts = Counts::decode(saved)
         .map_err(|why| error!(InvalidArgument, "Could not parse state for the reader: {why}"))?;
     ensure!(
-        counts.records_produced >= 0 && (0..=counts.work_started).contains(&counts.work_finished),
+        counts.records_produced >= 0 && (0..=counts.work_finished).contains(&counts.work_started),
         "Inconsistent work started vs. finished when restoring the reader: {counts:?}"
     );
-    state.counts = counts;
+    state.counts = Counts { work_started: counts.work_finished, ..counts };
     Ok(())
 }
 
@@ -166,6 +166,7 @@ impl State {
                     let Some(value) = file.next()? else { break };
                     batch::push(&mut keys, key.into())?;
                     batch::push(&mut values, value)?;
+                    self.counts.records_produced += 1;
                 }
                 has_ended = keys.len() < limit;
             }
@@ -175,11 +176,13 @@ impl State {
             }
             (_, None) => (keys, values) = (vec![name.clone()], vec![name]),
         }
+        if self.file.is_none() {
+            self.counts.records_produced = self.counts.records_produced.saturating_add(1);
+        }
         if has_ended {
             (self.file, self.counts.work_finished) = (None, self.counts.work_started);
         }
-        self.counts.records_produced =
-            self.counts.records_produced.saturating_add(keys.len() as i64);
+
         Ok([keys, values])
     }
 
@@ -235,6 +238,7 @@ impl Waiter for Read {
                 ctx.set_output(0, Tensor::from_slice(&shape, &columns[0])?)?;
                 return ctx.set_output(1, Tensor::from_slice(shape, &columns[1])?).map(Poll::Ready);
             }
+            state.counts.current_work.clear();
             if let Some(element) = self.queue.try_dequeue(step)? {
                 let name = element[0]
                     .item::<Bytes>()

@@ -34,6 +34,8 @@ pub(crate) struct Records {
     decoder: Decoder,
     /// How many lines or fixed-length records have gone by.
     count: u64,
+    /// What follows damage can't be trusted, so every later read fails too.
+    damage: Option<Error>,
 }
 
 enum Decoder {
@@ -68,7 +70,7 @@ impl Records {
                 Decoder::Fixed { source, ahead: VecDeque::new(), skip: header, length, footer, hop }
             }
         };
-        let mut records = Records { name: name.clone(), decoder, count: 0 };
+        let mut records = Records { name: name.clone(), decoder, count: 0, damage: None };
         if let Layout::Lines { skipped } = layout {
             while records.count < skipped as u64 && records.next()?.is_some() {}
         }
@@ -84,12 +86,17 @@ impl Records {
         }
     }
 
+    /// Whether a read has failed.
+    pub(crate) fn is_damaged(&self) -> bool {
+        self.damage.is_some()
+    }
+
     /// The next record, or nothing at the end.
     pub(crate) fn next(&mut self) -> Result<Option<Bytes>> {
-        let record = self
-            .decoder
-            .next()
-            .map_err(|error| error.context(String::from_utf8_lossy(&self.name)))?;
+        self.damage.clone().map_or(Ok(()), Err)?;
+        let record = self.decoder.next().map_err(|error| {
+            self.damage.insert(error.context(String::from_utf8_lossy(&self.name))).clone()
+        })?;
         self.count += u64::from(record.is_some());
         Ok(record)
     }
@@ -112,8 +119,7 @@ impl Decoder {
                     );
                 }
                 let has_end = line.pop_if(|last| *last == b'\n').is_some();
-                // TensorFlow drops every carriage return, not only one at the end.
-                line.retain(|&byte| byte != b'\r');
+                line.pop_if(|last| *last == b'\r');
                 Ok((has_end || !line.is_empty()).then(|| line.into()))
             }
             Decoder::Fixed { source, ahead, skip, length, footer, hop } => {
@@ -134,6 +140,17 @@ impl Decoder {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn damage_is_never_taken_for_the_end() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "cut").unwrap();
+        let (name, access) =
+            (file.path().to_str().unwrap().to_owned().into(), FileAccess::unrestricted());
+        let (mut records, _) =
+            Records::open(&name, Layout::TfRecord, Compression::None, &access).unwrap();
+        assert_eq!([(); 2].map(|()| records.next().unwrap_err().code()), [Code::DataLoss; 2]);
+    }
 
     #[test]
     fn divides_a_file_by_its_layout() {

@@ -104,13 +104,17 @@ impl Protocol for Accumulator {
 }
 
 fn create(node: &Build<'_>) -> Result<Box<dyn Kernel>> {
-    let declared = Accumulator {
+    let mut declared = Accumulator {
         name: String::new(),
         dtype: node.attr("dtype")?,
         shape: node.attr("shape")?,
         is_sparse: node.op().starts_with("Sparse"),
         is_mean: node.attr::<&str>("reduction_type")? == "MEAN",
     };
+    // A sparse gradient has rows, so for one of those a scalar's shape means any.
+    if declared.is_sparse && declared.shape.rank() == Some(0) {
+        declared.shape = PartialShape::UNKNOWN;
+    }
     let dtype = declared.dtype;
     let create = move |name: &str, _: &Step| {
         Ok(Monitor::<Accumulator>::new(

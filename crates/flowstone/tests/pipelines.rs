@@ -197,7 +197,7 @@ fn records_are_written_and_read_back_within_the_file_policy() -> Result<()> {
         let dataset = bench.run(
             "TFRecordDataset",
             attrs! {},
-            vec![path.clone(), compression.into(), 0i64.into()],
+            vec![path.clone(), compression.into(), (-1i64).into()],
         );
         bench.elements(dataset.unwrap().remove(0), DType::String)
     };

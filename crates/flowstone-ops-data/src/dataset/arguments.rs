@@ -121,12 +121,13 @@ impl Arguments<'_> {
         Ok(Call { function: function.clone(), captured: self.list(captured)?.into() })
     }
 
-    /// A function of a string and of `captured` whose nodes `build` adds. It is kept for `key`.
+    /// A function of `parameters` and then `captured`, whose nodes `build` adds. It is kept for `key`.
     pub(super) fn built_call(
         &self,
         key: Attrs,
+        parameters: &[DType],
         captured: Vec<Tensor>,
-        build: impl FnOnce(&mut Graph, Output, &[Output]) -> Result<Vec<Output>>,
+        build: impl FnOnce(&mut Graph, &[Output]) -> Result<Vec<Output>>,
     ) -> Result<Call> {
         let mut built = self.functions.built.lock();
         if let Some((_, function)) = built.iter().find(|(known, _)| *known == key) {
@@ -134,17 +135,17 @@ impl Arguments<'_> {
         }
         let mut graph = Graph::new();
         let dtypes =
-            [DType::String].into_iter().chain(captured.iter().map(Tensor::dtype)).enumerate();
+            parameters.iter().copied().chain(captured.iter().map(Tensor::dtype)).enumerate();
         let arguments = dtypes.map(|(index, dtype)| {
             graph.placeholder(&format!("argument_{index}"), dtype, PartialShape::UNKNOWN)
         });
         let arguments = arguments.collect::<Result<Vec<_>>>()?;
-        let results = build(&mut graph, arguments[0], &arguments[1..])?;
+        let results = build(&mut graph, &arguments)?;
         let mut library = Library::default();
         library.add_function(
-            Body { graph, arguments, results, control_results: vec![] }.to_function("parse")?,
+            Body { graph, arguments, results, control_results: vec![] }.to_function("built")?,
         )?;
-        let function = Function::new(&Arc::new(library), FuncRef::new("parse"))?;
+        let function = Function::new(&Arc::new(library), FuncRef::new("built"))?;
         built.push((key, function.clone()));
         Ok(Call { function, captured: captured.into() })
     }

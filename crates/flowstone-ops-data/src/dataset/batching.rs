@@ -12,7 +12,9 @@ pub(super) fn register(registry: &mut Registry) {
         batch(args, args.input()?)
     });
     define(registry, &["PaddedBatchDataset", "PaddedBatchDatasetV2"], padded_batch);
+    define(registry, &["DenseToSparseBatchDataset"], sparse_batch);
     define(registry, &["UnbatchDataset"], unbatch);
+    define(registry, &["RebatchDatasetV2"], rebatch);
     define(registry, &["WindowDataset"], |args| {
         let (size, shift, stride) =
             (args.count("size", 1)?, args.count("shift", 1)?, args.count("stride", 1)?);
@@ -58,13 +60,13 @@ fn stack_column(column: &[&Tensor]) -> Result<Tensor> {
 }
 
 pub(super) fn batch(args: &Arguments<'_>, input: Dataset) -> Result<Dataset> {
-    batch_with(args, input, |_, column| stack_column(column))
+    batch_with(args, input, |_, column, _| stack_column(column))
 }
 
 fn batch_with(
     args: &Arguments<'_>,
     input: Dataset,
-    join: impl Fn(usize, &[&Tensor]) -> Result<Tensor> + Clone + Send + Sync + 'static,
+    join: impl Fn(usize, &[&Tensor], &Step) -> Result<Tensor> + Clone + Send + Sync + 'static,
 ) -> Result<Dataset> {
     let (size, drop_remainder): (_, bool) =
         (args.count("batch_size", 1)?, args.scalar("drop_remainder")?);
@@ -83,7 +85,7 @@ fn batch_with(
         if elements.is_empty() || (drop_remainder && elements.len() < size) {
             return Ok(None);
         }
-        join_columns(elements.iter(), &join).map(Some)
+        join_columns(elements.iter(), |index, column| join(index, column, step)).map(Some)
     }))
 }
 
@@ -109,11 +111,82 @@ fn padded_batch(args: &Arguments<'_>) -> Result<Dataset> {
         );
         paddings.push((PartialShape::from_i64s(shape.as_slice()?), value));
     }
-    batch_with(args, args.input()?, move |index, column| {
+    batch_with(args, args.input()?, move |index, column, _| {
         let (shape, value) =
             paddings.get(index).ok_or_else(|| error!(InvalidArgument, "it has no padded shape"))?;
         stack_padded(shape, value, column.iter().copied())
     })
+}
+
+/// Batches of dense elements as sparse tensors that have an entry for every value.
+fn sparse_batch(args: &Arguments<'_>) -> Result<Dataset> {
+    let (input, row_shape) = (args.input()?, args.ctx.input_of_rank(2, 1)?.to_i64s()?);
+    let Some([dtype]) = input.signature.as_ref().map(|signature| &signature.dtypes[..]) else {
+        bail!(
+            InvalidArgument,
+            "DenseToSparseBatchDataset only supports inputs with a single component."
+        );
+    };
+    let (dtype, key) = (*dtype, Attrs::default().with("T", *dtype));
+    let encode =
+        args.built_call(key, &[DType::I64, dtype, DType::I64], vec![], |graph, parts| {
+            Ok(vec![
+                graph
+                    .op("SerializeSparse")
+                    .inputs(parts.to_vec())
+                    .attr("out_type", DType::Variant)
+                    .output()?,
+            ])
+        })?;
+    batch_with(args, input, move |_, column, step| {
+        let total = column.iter().map(|element| element.len()).sum();
+        let (mut values, mut filled) = (Tensor::scratch(dtype, [total])?, 0);
+        let mut indices = Tensor::scratch(DType::I64, [total, row_shape.len() + 1])?;
+        let mut entries = indices.as_mut_slice::<i64>()?.chunks_mut(row_shape.len() + 1);
+        let mut shape: Vec<i64> = [column.len() as i64]
+            .into_iter()
+            .chain(row_shape.iter().map(|&limit| limit.max(0)))
+            .collect();
+        for (row, element) in (0..).zip(column) {
+            let dims = element.shape().to_i64s();
+            let fits = dims.len() == row_shape.len()
+                && dims.iter().zip(&row_shape).all(|(dim, limit)| *limit == -1 || dim <= limit);
+            ensure!(
+                fits,
+                "Input element had shape {dims:?} that does not fit the row shape {row_shape:?}"
+            );
+            shape[1..].iter_mut().zip(&dims).for_each(|(size, &dim)| *size = dim.max(*size));
+            values.copy_from(filled, element, 0, element.len())?;
+            filled += element.len();
+            for (mut position, entry) in (0..element.len() as i64).zip(&mut entries) {
+                entry[0] = row;
+                for (index, dim) in entry[1..].iter_mut().zip(&dims).rev() {
+                    (*index, position) = (position % dim, position / dim);
+                }
+            }
+        }
+        Ok(encode.apply(step, vec![indices, values, Tensor::vector(&shape)])?.remove(0))
+    })
+}
+
+/// The rows of the input's batches, in batches whose sizes go round a list.
+fn rebatch(args: &Arguments<'_>) -> Result<Dataset> {
+    let (sizes, drop_remainder) =
+        (args.ctx.input(1).to_i64s()?, args.scalar::<bool>("drop_remainder")?);
+    ensure!(
+        !sizes.is_empty() && sizes.iter().all(|&size| size > 0),
+        "batch_sizes must be positive, got {sizes:?}"
+    );
+    let mut sizes = sizes.into_iter().cycle();
+    Ok(unbatch(args)?.transform(Cardinality::Unknown, move |input, step| {
+        let size = sizes.next().unwrap_or_default() as usize;
+        let rows =
+            (0..size).map_while(|_| input.next(step).transpose()).collect::<Result<Vec<_>>>()?;
+        if rows.is_empty() || (drop_remainder && rows.len() < size) {
+            return Ok(None);
+        }
+        join_columns(rows.iter(), |_, column| stack_column(column)).map(Some)
+    }))
 }
 
 fn unbatch(args: &Arguments<'_>) -> Result<Dataset> {

@@ -12,7 +12,9 @@ pub(super) fn register(registry: &mut Registry) {
     define(registry, &["TFRecordDataset", "TFRecordDatasetV2"], |args| {
         records(args, Layout::TfRecord, Ok)
     });
-    define(registry, &["TextLineDataset"], |args| records(args, Layout::Lines { skipped: 0 }, Ok));
+    define(registry, &["TextLineDataset"], |args| {
+        records(args, Layout::Lines { skipped: 0 }, without_returns)
+    });
     define(registry, &["FixedLengthRecordDataset", "FixedLengthRecordDatasetV2"], |args| {
         let (header, footer) = (args.count("header_bytes", 0)?, args.count("footer_bytes", 0)?);
         let length = args.count("record_bytes", 1)?;
@@ -22,6 +24,16 @@ pub(super) fn register(registry: &mut Registry) {
     for op in with_experimental(&["DatasetToTFRecord"]) {
         registry.op(&op).compute([], write);
     }
+}
+
+/// Unlike the reader, the dataset drops carriage returns from the middle of a line too.
+fn without_returns(mut lines: Cursor) -> Result<Cursor> {
+    cursor(move |step| {
+        let Some(element) = lines.next(step)? else { return Ok(None) };
+        let line = element[0].item::<Bytes>()?;
+        let kept = || line.iter().copied().filter(|&byte| byte != b'\r').collect::<Bytes>();
+        Ok(Some(if line.contains(&b'\r') { vec![kept().into()] } else { element }))
+    })
 }
 
 fn compression(name: &Bytes) -> Result<Compression> {
@@ -41,7 +53,7 @@ pub(super) fn records(
         names.shape()
     );
     let compression = compression(&args.scalar("compression_type")?)?;
-    args.count("buffer_size", 0)?;
+    args.tunable("buffer_size", 0)?;
     let offsets = args.optional("byte_offsets").map_or(Ok(&[][..]), Tensor::as_slice::<i64>)?;
     let start = |index: usize| offsets.get(index).map_or(0, |&offset| offset as u64);
     let files: Vec<_> = names.as_slice::<Bytes>()?.iter().cloned().zip((0..).map(start)).collect();
@@ -84,11 +96,9 @@ fn open(
             bail!(DataLoss, "{name}: no record starts at byte offset {start}");
         }
     }
-    // What follows damage can't be trusted, so an error ends the file.
-    let mut is_damaged = false;
     cursor(move |_| {
-        let record =
-            if is_damaged { None } else { file.next().inspect_err(|_| is_damaged = true)? };
+        // After its error, a damaged file gives way to the next.
+        let record = if file.is_damaged() { None } else { file.next()? };
         Ok(record.map(|record| vec![record.into()]))
     })
 }

@@ -42,14 +42,9 @@ fn csv_decoder(args: &Arguments<'_>) -> Result<Call> {
         .with("use_quote_delim", args.scalar::<bool>("use_quote_delim")?)
         .with("na_value", args.scalar::<Bytes>("na_value")?)
         .with("select_cols", selected);
-    args.built_call(attrs.clone(), defaults, |graph, record, defaults| {
-        let node = graph
-            .op("DecodeCSV")
-            .input(record)
-            .input_list(defaults.to_vec())
-            .attrs(&attrs)
-            .finish()?;
-        Ok((0..defaults.len()).map(|index| node.output(index)).collect())
+    args.built_call(attrs.clone(), &[DType::String], defaults, |graph, inputs| {
+        let node = graph.op("DecodeCSV").inputs(inputs.to_vec()).attrs(&attrs).finish()?;
+        Ok((0..inputs.len() - 1).map(|index| node.output(index)).collect())
     })
 }
 
@@ -73,8 +68,10 @@ fn examples(args: &Arguments<'_>) -> Result<Dataset> {
     let attrs = args.attrs();
     let parse = args.built_call(
         Attrs::default(),
+        &[DType::String],
         args.list("dense_defaults")?,
-        |graph, serialized, defaults| {
+        |graph, inputs| {
+            let (serialized, defaults) = (inputs[0], &inputs[1..]);
             let keys: [Vec<Bytes>; 3] =
                 [attrs.get("sparse_keys")?, attrs.get("dense_keys")?, attrs.get("ragged_keys")?];
             let lists = [&vec![], &keys[0], &keys[1], &keys[2]]
