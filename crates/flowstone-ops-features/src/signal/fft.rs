@@ -4,6 +4,9 @@ use super::fourier::{Plan, Plans, Transform};
 use crate::number::{Number, zeros};
 use crate::prelude::*;
 
+/// How many columns are transformed together, so that whole cache lines are used.
+const COLUMNS: usize = 8;
+
 pub(crate) fn register(registry: &mut Registry) {
     for axes in ["", "2D", "3D"] {
         for kind in ["FFT", "IFFT", "BatchFFT", "BatchIFFT", "RFFT", "IRFFT"] {
@@ -115,12 +118,21 @@ impl Spec {
                 bins[axis + 1..].iter().product(),
             );
         }
+        let scale = 1.0 / lengths.elements()? as f64;
         if self.is_real && self.is_inverse {
-            data = mirrored(&data, len)?;
-            along_axis(&*plans.get(len, transform)?, &mut data, len, 1);
+            let (plan, mut samples) =
+                (plans.get(len, Transform::RealInverse)?, zeros(starts.len() * len)?);
+            pool::for_each_rows(&mut samples, len, plan.cost(), &|first, rows| {
+                let mut scratch = plan.scratch();
+                for (row, bins) in
+                    rows.chunks_exact_mut(len).zip(data[first * width..].chunks_exact(width))
+                {
+                    plan.real_inverse(bins, scale, row, &mut scratch);
+                }
+            });
+            return f64::write(&samples, dtype, &shape);
         }
         if self.is_inverse {
-            let scale = 1.0 / lengths.elements()? as f64;
             data.iter_mut().for_each(|value| *value *= scale);
         }
         Complex64::write(&data, dtype, &shape)
@@ -145,24 +157,23 @@ fn along_axis(plan: &Plan, data: &mut [Complex64], len: usize, stride: usize) {
         if stride == 1 {
             return plan.complex(blocks);
         }
+        let mut columns = vec![Complex::ZERO; len * stride.min(COLUMNS)];
         for block in blocks.chunks_exact_mut(len * stride) {
-            let source = |at: usize| at % len * stride + at / len;
-            let mut columns: Vec<Complex64> =
-                (0..block.len()).map(|at| block[source(at)]).collect();
-            plan.complex(&mut columns);
-            columns.into_iter().enumerate().for_each(|(at, value)| block[source(at)] = value);
+            for first in (0..stride).step_by(COLUMNS) {
+                let columns = &mut columns[..len * COLUMNS.min(stride - first)];
+                exchange(block, first, columns, len);
+                plan.complex(columns);
+                exchange(block, first, columns, len);
+            }
         }
     });
 }
 
-/// Whole spectra of `len` bins, from the first halves that describe real signals.
-fn mirrored(halves: &[Complex64], len: usize) -> Result<Vec<Complex64>> {
-    let halves = halves.chunks_exact(len / 2 + 1);
-    let mut whole = reserve(halves.len() * len)?;
-    for half in halves {
-        whole.extend(
-            half.iter().copied().chain(half[1..len.div_ceil(2)].iter().rev().map(Complex::conj)),
-        );
+/// Swaps the columns from `first` on of a block of `len` rows with the rows of `columns`.
+fn exchange(block: &mut [Complex64], first: usize, columns: &mut [Complex64], len: usize) {
+    for (at, row) in block.chunks_exact_mut(block.len() / len).enumerate() {
+        for (value, column) in row[first..].iter_mut().zip(columns.chunks_exact_mut(len)) {
+            std::mem::swap(value, &mut column[at]);
+        }
     }
-    Ok(whole)
 }

@@ -20,6 +20,8 @@ pub(super) enum Transform {
     Inverse,
     /// Of real numbers, giving the first half of the spectrum.
     Real,
+    /// From the first half of a spectrum to real numbers, unscaled.
+    RealInverse,
 }
 
 /// The plans that a kernel last used.
@@ -50,8 +52,9 @@ impl Plans {
             );
         }
         Budget::charge(4 * len * size_of::<Complex64>())?;
-        let is_halved = transform == Transform::Real && len.is_multiple_of(2);
-        let direction = if transform == Transform::Inverse {
+        let is_halved =
+            matches!(transform, Transform::Real | Transform::RealInverse) && len.is_multiple_of(2);
+        let direction = if matches!(transform, Transform::Inverse | Transform::RealInverse) {
             FftDirection::Inverse
         } else {
             FftDirection::Forward
@@ -111,6 +114,36 @@ impl Plan {
         for k in 1..half {
             let (z, mirror) = (data[k], data[half - k].conj());
             bins[k] = (z + mirror + self.twiddles[k] * (z - mirror)) * 0.5;
+        }
+    }
+
+    /// Writes the `len` samples of the signal that has these `len / 2 + 1` bins, times `scale`.
+    pub(super) fn real_inverse(
+        &self,
+        bins: &[Complex64],
+        scale: f64,
+        samples: &mut [f64],
+        scratch: &mut [Complex64],
+    ) {
+        let (data, scratch) = scratch.split_at_mut(self.fft.len());
+        if self.twiddles.is_empty() {
+            let whole = bins.iter().copied().chain(bins[1..].iter().rev().map(Complex::conj));
+            data.iter_mut().zip(whole).for_each(|(value, bin)| *value = bin);
+            self.fft.process_with_scratch(data, scratch);
+            return samples
+                .iter_mut()
+                .zip(data)
+                .for_each(|(sample, value)| *sample = value.re * scale);
+        }
+        let half = data.len();
+        data[0] = Complex::new(bins[0].re + bins[half].re, bins[0].re - bins[half].re);
+        for k in 1..half {
+            let (bin, mirror) = (bins[k], bins[half - k].conj());
+            data[k] = bin + mirror + self.twiddles[k].conj() * (bin - mirror);
+        }
+        self.fft.process_with_scratch(data, scratch);
+        for (pair, value) in samples.as_chunks_mut().0.iter_mut().zip(data) {
+            *pair = [value.re * scale, value.im * scale];
         }
     }
 }
