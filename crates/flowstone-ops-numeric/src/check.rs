@@ -18,6 +18,8 @@ pub(crate) fn register(registry: &mut Registry) {
                 Ok(x)
             })
         });
+        // It is there to fail, so it runs even where only a control edge needs it.
+        registry.op(name).effects(Effects::Writes);
     }
 }
 
