@@ -17,6 +17,7 @@ mod nested;
 mod optional;
 mod per_step;
 mod queue;
+mod session_tensor;
 mod stack;
 mod staging;
 mod tensor_array;
@@ -42,6 +43,7 @@ pub fn register(registry: &mut Registry) {
     mutex::register(registry);
     optional::register(registry);
     queue::register(registry);
+    session_tensor::register(registry);
     stack::register(registry);
     staging::register(registry);
     tensor_array::register(registry);

@@ -237,3 +237,19 @@ fn two_reads_that_wait_for_a_name_share_its_file() -> Result<()> {
     assert_eq!(read(&["a"], &[]).unwrap_err().code(), Code::OutOfRange);
     Ok(())
 }
+
+#[test]
+fn a_dataset_fills_a_table() -> Result<()> {
+    let bench = Bench::new(FileAccess::default());
+    let table = bench
+        .run("HashTableV2", attrs! { key_dtype: DType::I64, value_dtype: DType::I32 }, vec![])?
+        .remove(0);
+    let shapes = attrs! { output_shapes: [Shape::SCALAR; 2] };
+    let pairs =
+        bench.run("TensorSliceDataset", shapes, vec![[1i64, 2].into(), [10, 20].into()])?.remove(0);
+    bench.run("InitializeTableFromDataset", attrs! {}, vec![table.clone(), pairs])?;
+    let found =
+        bench.run("LookupTableFindV2", attrs! {}, vec![table, [2i64, 3].into(), (-1).into()])?;
+    assert_eq!(found, [[20, -1].into()]);
+    Ok(())
+}

@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use flowstone_ops_state::{Optional, naming};
+use flowstone_ops_state::{Optional, batch, naming};
 use flowstone_runtime::prelude::*;
 use flowstone_runtime::{Function, ResourceManager};
 use parking_lot::Mutex;
@@ -50,6 +50,7 @@ pub(super) fn register(registry: &mut Registry) {
         registry.op(&op).effects(Reads).shape(shape::scalar).compute([], cardinality);
     }
     registry.op("DatasetToSingleElement").shape(declared_shapes).kernel(Cpu, [], single_element);
+    registry.op("InitializeTableFromDataset").kernel(Cpu, [], initialize_table);
     registry.op("ReduceDataset").shape(declared_shapes).kernel(Cpu, [], reduce);
 }
 
@@ -252,5 +253,37 @@ fn reduce(node: &Build<'_>) -> Result<impl Kernel + use<>> {
         }
         signature.check_element(&state)?;
         ctx.set_outputs(state)
+    })
+}
+
+fn initialize_table(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+    let functions = Functions::of(node)?;
+    Ok(move |ctx: &mut Context<'_>| {
+        let (step, dataset) = (ctx.step(), Dataset::from_tensor(ctx.input(1))?);
+        let Some(signature) = dataset.signature.as_ref().filter(|pair| pair.dtypes.len() == 2)
+        else {
+            bail!(InvalidArgument, "a table's dataset must have two components: keys and values");
+        };
+        let (mut pass, mut pairs) = (dataset.open(step)?, vec![]);
+        while let Some(pair) = pass.next(step)? {
+            signature.check_element(&pair)?;
+            batch::push(&mut pairs, pair)?;
+        }
+        let column = |index: usize| {
+            batch::stack(
+                signature.dtypes[index],
+                &Shape::SCALAR,
+                pairs.iter().map(|pair| pair.get(index)),
+            )
+        };
+        let inputs = vec![ctx.input(0).clone(), column(0)?, column(1)?];
+        let dtypes: Vec<_> = inputs.iter().map(Tensor::dtype).collect();
+        let (args, key) =
+            (Arguments { ctx, functions: &functions }, Attrs::default().with("T", dtypes.clone()));
+        let initialize = args.built_call(key, &dtypes, vec![], |graph, inputs| {
+            let done = graph.op("InitializeTableV2").inputs(inputs.to_vec()).finish()?;
+            Ok(vec![graph.op("Identity").input(inputs[0]).after([done]).output()?])
+        })?;
+        initialize.apply(step, inputs).map(drop)
     })
 }
