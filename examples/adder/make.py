@@ -40,7 +40,7 @@ def logits(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
         tf.stack([bits(a), bits(b)], 2) * 2 - 1,
         tf.zeros([tf.size(a), HIDDEN]),
     )
-    return tf.reduce_sum(states * readout, 2)
+    return tf.reduce_sum(states * readout, 2, name="logits")
 
 
 def main() -> None:

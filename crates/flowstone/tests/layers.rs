@@ -286,3 +286,12 @@ fn a_cells_input_product_leaves_its_loop() {
         net.check(y, &["SequenceProduct", "StepProduct"], &["MatMul", "ConcatV2"]);
     }
 }
+
+#[test]
+fn a_weights_gradient_is_added_in_place() {
+    let mut net = Net::default();
+    let (x, slope, total) = (net.feed(&[4, 20]), net.feed(&[4, 33]), net.feed(&[20, 33]));
+    let product = net.op("MatMul", &[x, slope], attrs! { transpose_a: true });
+    let y = net.apply("AddV2", &[total, product]);
+    net.check(y, &["FusedRunningSum"], &["MatMul", "AddV2"]);
+}

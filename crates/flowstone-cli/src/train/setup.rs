@@ -192,6 +192,9 @@ impl Job {
             }
         }
         let run = |fetches: &[Output], targets: &[NodeId]| {
+            if fetches.is_empty() && targets.is_empty() {
+                return Ok(vec![]);
+            }
             let plan = session.prepare(&[], fetches, targets)?;
             session.run_plan(&plan, vec![], &run_options())
         };

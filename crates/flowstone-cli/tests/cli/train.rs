@@ -87,7 +87,9 @@ fn a_failed_producer_is_named_with_its_file() {
     {
         outcome.assert_fails(1, part);
     }
-    folder.run("train adder.meta --checkpoint-dir run").assert_fails(1, "pass --input data=PATH");
+    folder
+        .run("train adder.meta --checkpoint-dir run --steps 1")
+        .assert_fails(1, "pass --input data=PATH");
 }
 
 #[test]
@@ -100,9 +102,11 @@ fn arrays_feed_a_graph_that_has_no_saver() {
         .as_f64();
     assert!((y.unwrap() - 20.0).abs() < 1e-3, "{y:?}");
 
-    folder.run(&format!("{TRAIN_LINE} rate=1e9")).assert_fails(1, "stopped without saving");
+    folder
+        .run("train run --checkpoint-dir run -i x=[1] wanted=[9] rate=1e9 --steps 9")
+        .assert_fails(1, "stopped without saving");
     assert_eq!(latest(&folder), "model.ckpt-200");
-    folder.run(TRAIN_LINE).assert_fails(1, "--input rate=VALUE");
+    folder.run(&format!("{TRAIN_LINE} --steps 1")).assert_fails(1, "--input rate=VALUE");
     folder.run(&format!("{TRAIN_LINE} rate=1 -t stpe")).assert_fails(1, "step");
 }
 

@@ -13,6 +13,7 @@ mod norm;
 mod pattern;
 mod pooling;
 mod recurrent;
+mod running_sum;
 mod tail;
 mod unfused;
 
@@ -20,8 +21,8 @@ use flowstone_runtime::flow::Flow;
 use flowstone_runtime::prelude::*;
 
 pub(crate) fn run(flow: &mut Flow) -> Result<()> {
-    let passes: [fn(&mut Flow) -> bool; 4] =
-        [pooling::run, recurrent::run, attention::run, layer::run];
+    let passes: [fn(&mut Flow) -> bool; 5] =
+        [pooling::run, recurrent::run, attention::run, layer::run, running_sum::run];
     for pass in passes {
         if pass(flow) {
             flow.tidy()?;

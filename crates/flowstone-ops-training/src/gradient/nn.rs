@@ -52,6 +52,53 @@ fn cross_entropy(n: &Backward, i: usize) -> Result<Term<'_>> {
     Ok(gradient.unbroadcast(n.input(i)))
 }
 
+/// The gradient of the weights that multiply `parts`, side by side.
+fn weights_gradient<'a>(parts: [Term<'a>; 2], d: Term<'a>) -> Term<'a> {
+    let joined = parts[0].with("ConcatV2", &[parts[1], d.int(1)]);
+    d.node().build("MatMul", attrs! { transpose_a: true }, &[joined, d])
+}
+
+/// The inputs and first `outputs` outputs of a recurrent op, and then the gradients of `states`.
+fn recurrent_grad<'a>(n: &'a Backward, op: &str, outputs: usize, states: &[usize]) -> Term<'a> {
+    let gradients = states.iter().map(|&state| n.gradient(state));
+    let inputs = n.inputs().into_iter().chain((0..outputs).map(|at| n.output(at))).chain(gradients);
+    alike(n, op, &inputs.collect::<Vec<_>>())
+}
+
+fn lstm_cell(n: &Backward, i: usize) -> Result<Term<'_>> {
+    let found = recurrent_grad(n, "LSTMBlockCellGrad", 6, &[1, 6]);
+    let (gates, x) = (found.sibling(1), n.input(0));
+    let to_inputs = |rows| n.build("MatMul", attrs! { transpose_b: true }, &[gates, rows]);
+    Ok(match i {
+        0 => to_inputs(n.input(3).span(x.int(0), x.dim(1))),
+        1 => found,
+        2 => to_inputs(n.input(3).tail(x.dim(1))),
+        3 => weights_gradient([x, n.input(2)], gates),
+        7 => gates.then("BiasAddGrad"),
+        peephole => found.sibling(peephole - 2),
+    })
+}
+
+fn gru_cell(n: &Backward, i: usize) -> Result<Term<'_>> {
+    let found = recurrent_grad(n, "GRUBlockCellGrad", 3, &[3]);
+    let (candidate, gates, x, state) = (found.sibling(2), found.sibling(3), n.input(0), n.input(1));
+    Ok(match i {
+        0 | 1 => found.sibling(i),
+        2 => weights_gradient([x, state], gates),
+        3 => weights_gradient([x, state * n.output(0)], candidate),
+        4 => gates.then("BiasAddGrad"),
+        _ => candidate.then("BiasAddGrad"),
+    })
+}
+
+/// Patches of an image whose elements are their own numbers tell where each gradient belongs.
+fn patches(n: &Backward, _: usize) -> Result<Term<'_>> {
+    let (x, size) = (n.input(0), n.input(0).then("Size"));
+    let numbered = (size.iota() + 1.0).reshape(x.shape()).cast(DType::F64);
+    let places = alike(n, n.op(), &[numbered]).int32() - 1.0;
+    Ok(n.gradient(0).with("UnsortedSegmentSum", &[places, size]).reshape(x.shape()))
+}
+
 fn grad_op(n: &Backward) -> String {
     format!("{}Grad", n.op())
 }
@@ -97,6 +144,16 @@ pub(super) const RULES: &[Entry] = &[
     }),
     ("LRN", |n, _| Ok(alike(n, "LRNGrad", &[n.gradient(0), n.input(0), n.output(0)]))),
     ("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", batch_norm),
+    ("BatchNormWithGlobalNormalization", |n, i| {
+        let inputs = [n.input(0), n.input(1), n.input(2), n.input(4), n.gradient(0)];
+        Ok(alike(n, &grad_op(n), &inputs).sibling(i))
+    }),
+    ("ExtractImagePatches ExtractVolumePatches", patches),
+    ("LSTMBlockCell", lstm_cell),
+    ("GRUBlockCell", gru_cell),
+    ("BlockLSTM BlockLSTMV2", |n, i| {
+        Ok(recurrent_grad(n, &n.op().replace("LSTM", "LSTMGrad"), 7, &[1, 6]).sibling(i - 1))
+    }),
     ("Softmax", |n, _| Ok(through_softmax(n.gradient(0), n.output(0)))),
     ("LogSoftmax", |n, _| {
         let d = n.gradient(0);

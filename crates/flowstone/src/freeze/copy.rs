@@ -131,6 +131,7 @@ impl<'a> Copier<'a> {
                     inputs = vec![constant(true.into())?];
                     ("Identity", Attrs::default())
                 }
+                "OptionalFromValue" => (op, Attrs::default()),
                 op @ ("Identity" | "IdentityN" | "Switch" | "Merge" | "Enter" | "Exit"
                 | "NextIteration") => {
                     attrs.remove("T");

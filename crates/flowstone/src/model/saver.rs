@@ -67,6 +67,7 @@ fn add_saver(
     let (names, slices): (Vec<_>, Vec<_>) = variables.iter().map(key).unzip();
     let dtypes =
         variables.iter().map(|&id| graph[id].attr("dtype")).collect::<Result<Vec<DType>>>()?;
+    let are_handles: Vec<_> = variables.iter().map(|&id| graph[id].op() == "VarHandleOp").collect();
 
     let is_free = |scope: &String| graph.nodes().all(|(_, node)| !node.name.starts_with(scope));
     let scopes =
@@ -93,10 +94,13 @@ fn add_saver(
         variables.into_iter().map(Output::from).zip(dtypes).enumerate()
     {
         let pair = [variable, restored.output(index)];
-        // Only a handle can be read with `ReadVariableOp`.
-        let read = add("ReadVariableOp", "Read", &[variable], none().with("dtype", dtype), &[]);
-        let assign = if read.is_ok() { "AssignVariableOp" } else { "Assign" };
-        inputs.push(read.map_or(variable, |read| read.0.into()));
+        let assign = if are_handles[index] { "AssignVariableOp" } else { "Assign" };
+        inputs.push(match are_handles[index] {
+            true => add("ReadVariableOp", "Read", &[variable], none().with("dtype", dtype), &[])?
+                .0
+                .into(),
+            false => variable,
+        });
         assignments.push(add(assign, assign, &pair, none(), &[])?.0);
     }
     let (save, _) = add("SaveV2", "SaveV2", &inputs, none(), &[])?;

@@ -221,6 +221,12 @@ fn layers() {
         LRN depth_radius=1 | f[1,1,2,4]
         FusedBatchNorm{,V2,V3} data_format={NHWC,NCHW} | f[2,2,1,2] | f[2] | f[2] | float32[0] [] | float32[0] []
         FusedBatchNormV3 is_training=false | f[2,1,1,2] | f[2] | f[2] | float32 [1, 2] | float32 [3, 4]
+        BatchNormWithGlobalNormalization variance_epsilon=0.5 scale_after_normalization={true,false} | x[1,1,2,2] | x[2] | x[2] | x[2] | x[2]
+        ExtractImagePatches ksizes=[1,2,2,1] strides=[1,1,1,1] rates=[1,1,1,1] padding=SAME | x[1,2,2,2]
+        ExtractVolumePatches ksizes=[1,2,1,1,1] strides=[1,1,1,1,1] padding=VALID | x[1,3,1,1,1]
+        LSTMBlockCell use_peephole=true | f[2,1] | f[2,2] | f[2,2] | f[3,8] | f[2] | f[2] | f[2] | f[8] ; Mul | $0:1 | $0:6
+        BlockLSTM{,V2} | int64 2 | f[2,1,1] | f[1,1] | f[1,1] | f[2,4] | f[1] | f[1] | f[1] | f[4] ; Mul | $0:1 | $0:6
+        GRUBlockCell | f[2,1] | f[2,2] | f[3,4] | f[3,2] | f[4] | f[2] ; Neg | $0:3
         {Softmax,LogSoftmax} | s[2,3]
         Softmax | s[2,3] ; SoftmaxCrossEntropyWithLogits | s[2,3] | $0
         SparseSoftmaxCrossEntropyWithLogits | s[2,3] | int32 [2, 0]
