@@ -5,6 +5,7 @@ pub mod guards;
 #[cfg(all(feature = "jit", target_endian = "little"))]
 mod jit;
 mod nn;
+mod scalars;
 mod simplify;
 
 use flowstone_runtime::Registry;

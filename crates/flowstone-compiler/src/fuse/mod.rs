@@ -26,7 +26,7 @@ type Leftovers = BTreeMap<Obstacle, Vec<NodeId>>;
 /// Replaces each group of fusable nodes with one node.
 pub(crate) fn run(flow: &mut Flow) -> Result<()> {
     let mut leftovers = Leftovers::new();
-    let recipes = recipes(flow, &mut leftovers);
+    let recipes = recipes(flow, &crate::scalars::left_to_native_code(flow)?, &mut leftovers);
     let is_fusable: Vec<bool> = recipes.iter().map(Option::is_some).collect();
     let mut groups = Vec::new();
     if is_fusable.contains(&true) {
@@ -53,7 +53,7 @@ pub(crate) fn run(flow: &mut Flow) -> Result<()> {
     if is_changed { flow.tidy() } else { Ok(()) }
 }
 
-fn recipes(flow: &Flow, leftovers: &mut Leftovers) -> Vec<Option<Recipe>> {
+fn recipes(flow: &Flow, is_native: &[bool], leftovers: &mut Leftovers) -> Vec<Option<Recipe>> {
     let mut recipes: Vec<Option<Recipe>> = Vec::with_capacity(flow.nodes.len());
     for id in flow.ids() {
         let is_bool = |value: Output| flow.dtype(value) == DType::Bool;
@@ -64,6 +64,7 @@ fn recipes(flow: &Flow, leftovers: &mut Leftovers) -> Vec<Option<Recipe>> {
             is_bool(id.into()) && is_bool(inputs[0]) && !inputs.iter().any(is_fused)
         };
         recipes.push(match Recipe::of(flow, id) {
+            _ if is_native[id.index()] => None,
             Some(Ok(recipe)) if !is_plain_logic() => Some(recipe),
             Some(Err(obstacle)) => {
                 leftovers.entry(obstacle).or_default().push(id);

@@ -53,7 +53,7 @@ pub(crate) fn assemble(flow: &Flow) -> Result<Routine> {
         assembler.loops[frame] = Some(Arc::new(assembler.lay_out_loop(FrameId(frame))?));
     }
     let mut layout = Layout::new(&assembler);
-    let mut feeds = vec![None; flow.feed_count];
+    let mut feeds = vec![None; flow.declared_shapes.len()];
     for id in flow.ids() {
         if let Role::Feed(index) = flow[id].role {
             feeds[index] = Some(layout.place_value(id));

@@ -67,7 +67,7 @@ impl Flow {
             targets: Vec::new(),
             notes: Vec::new(),
             frozen: None,
-            feed_count: request.feeds.len(),
+            declared_shapes: Vec::new(),
             library: graph.library().clone(),
             engine: engine.clone(),
         };
@@ -109,6 +109,7 @@ impl Inliner {
             let operation = self.operation("_Arg", &[], &[dtype]);
             let node =
                 FlowNode::new(graph[feed.node].name.clone(), operation, Role::Feed(index), vec![]);
+            self.flow.declared_shapes.push(graph[feed.node].attr("shape").unwrap_or_default());
             let fresh = given.insert(feed, self.flow.push(node).into()).is_none();
             ensure!(fresh, "Endpoint \"{}\" fed more than once", graph.output_name(feed));
         }

@@ -13,7 +13,7 @@ use std::ops::{Deref, Index, IndexMut};
 use std::sync::Arc;
 
 use flowstone_graph::{Arg, Attrs, Library, NodeId, OpSchema, Operation, Output};
-use flowstone_tensor::{DType, Error, Result, Tensor, bail};
+use flowstone_tensor::{DType, Error, PartialShape, Result, Tensor, bail};
 
 pub use detached::Detached;
 pub use frames::{FrameId, Frames};
@@ -146,7 +146,8 @@ pub struct Flow {
     /// The variables whose values became constants, with the versions that they had. `None` if
     /// this flow may not assume anything about variables.
     pub frozen: Option<Vec<(Arc<Variable>, u64)>>,
-    pub(crate) feed_count: usize,
+    /// For each feed, the shape that its placeholder declares. A run may feed another.
+    pub declared_shapes: Vec<PartialShape>,
     pub(crate) library: Arc<Library>,
     pub(crate) engine: Arc<Engine>,
 }
