@@ -5,8 +5,8 @@
 use num_traits::Float;
 
 use crate::pool;
-use crate::simd::multiversion;
-use crate::window::Window;
+use crate::simd::{Vector, multiversion};
+use crate::window::{Tap, Window};
 
 /// Shares the rows of the output among threads.
 fn by_rows<T: Send>(
@@ -68,23 +68,19 @@ pub fn max_gradient(
 ) {
     multiversion! {
         fn run<V>(window: &Window, channels: usize, input: &[f32], gradient: &[f32], out: &mut [f32]) {
-            out.fill(0.0);
+            // Windows that tile the image write each gradient once, so nothing need be summed.
+            let tiled = window.axes.iter().all(|axis| {
+                (axis.stride, axis.pad, axis.dilation, axis.output * axis.size) == (axis.size, 0, 1, axis.input)
+            });
+            if !tiled {
+                out.fill(0.0);
+            }
             window.visit(0..window.output_rows(), #[inline(always)] |pixel, taps| {
-                let Some(first) = taps.first() else { return };
-                for (block, gradient) in gradient[pixel * channels..][..channels].chunks(V::LANES).enumerate() {
-                    let at = |pixel: usize| pixel * channels + block * V::LANES..pixel * channels + block * V::LANES + gradient.len();
-                    let mut best = V::load_partial(&input[at(first.pixel)]);
-                    let (mut winner, mut index) = (V::zero(), V::zero());
-                    for tap in &taps[1..] {
-                        let value = V::load_partial(&input[at(tap.pixel)]);
-                        index = index + V::splat(1.0);
-                        (winner, best) = (V::select(best.lt(value), index, winner), value.max(best));
-                    }
-                    let gradient = V::load_partial(gradient);
-                    for tap in taps {
-                        let out = &mut out[at(tap.pixel)];
-                        (V::load_partial(out) + V::select(winner.eq(V::zero()), gradient, V::zero())).store_partial(out);
-                        winner = winner - V::splat(1.0);
+                for first in (0..channels).step_by(V::LANES) {
+                    let (input, gradient, out) = (&input[first..], &gradient[pixel * channels + first..], &mut out[first..]);
+                    match channels - first {
+                        left if left >= V::LANES && tiled => route::<V>(taps, [channels, V::LANES], false, input, gradient, out),
+                        left => route::<V>(taps, [channels, left.min(V::LANES)], !tiled, input, gradient, out),
                     }
                 }
             });
@@ -93,6 +89,33 @@ pub fn max_gradient(
     by_images(window, channels, out, &|window, [from, to], out| {
         run(window, channels, &input[from..], &gradient[to..], out)
     });
+}
+
+/// Sends `lanes` channels of a window's gradient to its first maxima, adding them if `sums`.
+#[inline(always)]
+fn route<V: Vector>(
+    taps: &[Tap],
+    [channels, lanes]: [usize; 2],
+    sums: bool,
+    input: &[f32],
+    gradient: &[f32],
+    out: &mut [f32],
+) {
+    let Some((first, rest)) = taps.split_first() else { return };
+    let mut best = V::load_partial(&input[first.pixel * channels..][..lanes]);
+    let (mut winner, mut index) = (V::zero(), V::zero());
+    for tap in rest {
+        let value = V::load_partial(&input[tap.pixel * channels..][..lanes]);
+        index = index + V::splat(1.0);
+        (winner, best) = (V::select(best.lt(value), index, winner), value.max(best));
+    }
+    let gradient = V::load_partial(&gradient[..lanes]);
+    for tap in taps {
+        let out = &mut out[tap.pixel * channels..][..lanes];
+        let share = V::select(winner.eq(V::zero()), gradient, V::zero());
+        if sums { share + V::load_partial(out) } else { share }.store_partial(out);
+        winner = winner - V::splat(1.0);
+    }
 }
 
 /// Sets `out` to the index in `input` of each window's first maximum, or -1 if it is all padding.
@@ -165,8 +188,12 @@ mod tests {
 
     #[test]
     fn maxima_and_their_gradients_follow_the_argmax() {
-        let (window, channels) =
-            (Window { batch: 2, axes: [Axis::UNIT, axis(5, 3, 2, 1, 1), axis(6, 3, 1, 1, 1)] }, 19);
+        check_maxima([axis(5, 3, 2, 1, 1), axis(6, 3, 1, 1, 1)]);
+        check_maxima([axis(5, 5, 5, 1, 0), axis(6, 2, 2, 1, 0)]);
+    }
+
+    fn check_maxima([rows, columns]: [Axis; 2]) {
+        let (window, channels) = (Window { batch: 2, axes: [Axis::UNIT, rows, columns] }, 19);
         let input: Vec<_> =
             noise(2 * 30 * channels, 1).iter().map(|value| (value * 3.0).round()).collect();
         let gradient = noise(2 * window.output_pixels() * channels, 2);

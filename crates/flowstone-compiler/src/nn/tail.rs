@@ -250,16 +250,16 @@ impl Tail {
         Some(adding)
     }
 
-    /// A tensor for the results: the addend's own, if nothing else reads that, not even `input`.
+    /// A tensor for the results: the addend's own, if nothing else reads that and it isn't among `inputs`.
     #[inline]
     pub(super) fn output(
         operands: &mut Operands<'_, '_>,
-        input: Output,
+        inputs: &[Output],
         shape: Shape,
         adding: &mut Adding,
     ) -> Result<Tensor> {
         if let Adding::Whole(addend) = *adding
-            && addend != input
+            && !inputs.contains(&addend)
             && let Some(tensor) = operands.ctx.forward_input(operands.position(addend))
         {
             *adding = Adding::InPlace;

@@ -64,7 +64,9 @@ impl<'a> Separable<'a> {
             return None;
         };
         // Threads repeat the lines that they share, and each reads all the weights.
-        let tall = conv.window.output_rows() >= 8 * pool::threads();
+        let y = conv.window.axes[1];
+        let tall = conv.window.output_rows() / pool::threads()
+            >= (y.size - 1).saturating_mul(y.dilation).saturating_mul(4);
         let fits = conv.inputs == conv.outputs && sliding::applies(conv, &depthwise.epilogue);
         let block = Self {
             expand,
@@ -115,7 +117,8 @@ impl<'a> Separable<'a> {
         let (line_len, row_len) = (x.input * channels, out.len() / rows.len());
         let band = rows.len().div_ceil(rows.len().div_ceil(sliding::band_height(&y, &x, channels)));
         // The expanded lines live in a ring that just holds one band's.
-        let slots = (band - 1) * y.stride + 3;
+        let reach = (y.size - 1) * y.dilation + 1;
+        let slots = (band - 1) * y.stride + reach;
         let mut ring = Scratch::new(if self.expand.is_some() { slots * line_len } else { 0 })?;
         let mut filtered = Scratch::new(band * x.output * channels)?;
         let line_at = |padded: usize| padded.saturating_sub(y.pad).min(y.input);
@@ -123,7 +126,7 @@ impl<'a> Separable<'a> {
         let mut ready = first_line;
         for (index, out) in out.chunks_mut(band * row_len).enumerate() {
             let (top, height) = (rows.start + index * band, out.len() / row_len);
-            let needed = line_at((top + height - 1) * y.stride + 3);
+            let needed = line_at((top + height - 1) * y.stride + reach);
             while let Some((expand, weights)) = self.expand.filter(|_| ready < needed) {
                 let (slot, inputs) = ((ready - first_line) % slots, expand.conv.inputs);
                 let lines = (needed - ready).min(slots - slot);

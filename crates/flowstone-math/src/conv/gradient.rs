@@ -182,7 +182,7 @@ impl Convolution {
         out: &mut [f32],
     ) -> Result<(), OutOfMemory> {
         match self.algorithm(false) {
-            Algorithm::Direct => {
+            Algorithm::Direct | Algorithm::Narrow => {
                 let patches = Patches::new(self, input)?;
                 (0..self.groups).try_for_each(|group| {
                     let (Left { data, rows, depth }, gradient): (_, Matrix<'_>) =

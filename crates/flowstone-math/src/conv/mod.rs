@@ -7,6 +7,7 @@ mod chain;
 mod depthwise;
 mod direct;
 mod gradient;
+mod narrow;
 pub mod scalar;
 mod sliding;
 #[cfg(test)]
@@ -43,6 +44,8 @@ pub struct Method(Algorithm);
 enum Algorithm {
     /// One product for each group, whose left operand is the image's patches, read in place.
     Direct,
+    /// Like `Direct`, for several pixels at once. Only for packed filters.
+    Narrow,
     Winograd(Tiling),
     Depthwise,
     /// For windows so sparse that a padded copy of the input would dwarf the work.
@@ -54,6 +57,7 @@ pub struct PackedFilter(Packed);
 
 enum Packed {
     Direct(Vec<PackedMatrix>),
+    Narrow(PackedMatrix),
     Winograd(Tiling, Aligned),
     Depthwise(Aligned),
     Scalar(Aligned),
@@ -143,6 +147,8 @@ impl Convolution {
             Algorithm::Depthwise
         } else if let Some(tiling) = winograd::choose(self, packed) {
             Algorithm::Winograd(tiling)
+        } else if packed && narrow::applies(self) {
+            Algorithm::Narrow
         } else if direct::padding_is_modest(self) {
             Algorithm::Direct
         } else {
@@ -157,7 +163,8 @@ impl Convolution {
 
     /// Packs `filter`, multiplying each output channel by its value in `scales`.
     ///
-    /// The result serves any convolution with the same filter shape and [`method`](Self::method).
+    /// The result serves any convolution with the same filter shape, strides and
+    /// [`method`](Self::method).
     pub fn pack(
         &self,
         filter: &[f32],
@@ -185,6 +192,7 @@ impl Convolution {
                 tiling.pack(self, filter, scales, &mut packed);
                 Packed::Winograd(tiling, packed)
             }
+            Algorithm::Narrow => Packed::Narrow(narrow::pack(self, filter, scales)?),
             Algorithm::Depthwise => Packed::Depthwise(scaled()?),
             Algorithm::Scalar => Packed::Scalar(scaled()?),
         }))
@@ -204,6 +212,7 @@ impl Convolution {
                 direct::convolve(self, input, &|group| Right::Packed(&groups[group]), epilogue, out)
             }
             Packed::Winograd(tiling, filter) => tiling.convolve(self, input, filter, epilogue, out),
+            Packed::Narrow(filter) => narrow::convolve(self, input, filter, epilogue, out),
             Packed::Depthwise(filter) => depthwise::convolve(self, input, filter, epilogue, out),
             Packed::Scalar(filter) => {
                 self.run_scalar(input, filter, epilogue, out);
@@ -222,7 +231,7 @@ impl Convolution {
     ) -> Result<(), OutOfMemory> {
         self.check(input.len(), filter.len(), out.len());
         match self.algorithm(false) {
-            Algorithm::Direct => direct::convolve(
+            Algorithm::Direct | Algorithm::Narrow => direct::convolve(
                 self,
                 input,
                 &|group| Right::Plain(self.group_columns(filter, group)),

@@ -1,4 +1,4 @@
-//! Depthwise 3x3 convolution, with the filter held in registers while it slides over the image.
+//! Depthwise 3x3 and 5x5 convolution, with the filter held in registers while it slides along.
 
 use std::ptr;
 
@@ -8,18 +8,19 @@ use crate::simd::{self, MAX_LANES, Vector, multiversion};
 use crate::window::Axis;
 
 const MOST_ROWS: usize = 16;
+const MOST_TAPS: usize = 5;
 /// The values that a band of rows reads.
 const BAND_INPUT: usize = 32 << 10;
 
 /// Whether this module handles the depthwise convolution `conv`.
 pub(super) fn applies(conv: &Convolution, epilogue: &Epilogue<'_>) -> bool {
     let [z, y, x] = conv.window.axes;
-    let fits = |axis: Axis| (axis.size, axis.dilation) == (3, 1) && axis.stride <= 2;
-    let whole_vectors = conv.outputs.is_multiple_of(simd::isa().lanes());
+    let moves = |axis: Axis| axis.stride == 1 || (axis.stride, axis.dilation) == (2, 1);
     z == Axis::UNIT
-        && fits(y)
-        && fits(x)
-        && whole_vectors
+        && matches!((y.size, x.size), (3, 3) | (5, 5))
+        && moves(y)
+        && moves(x)
+        && conv.outputs.is_multiple_of(simd::isa().lanes())
         && matches!(epilogue.addend, Addend::None)
 }
 
@@ -38,123 +39,165 @@ pub(super) fn convolve_band<'a>(
     epilogue: &Epilogue<'_>,
     out: &mut [f32],
 ) {
-    let channels = filter.len() / 9;
-    let rows = out.len() / (x.output * channels);
-    let mut lines = [ptr::null(); 2 * MOST_ROWS + 1];
-    for (index, start) in lines[..(rows - 1) * y.stride + 3].iter_mut().enumerate() {
-        let index = (top * y.stride + index).wrapping_sub(y.pad);
-        if index < y.input {
-            *start = line(index)[..x.input * channels].as_ptr();
+    let channels = filter.len() / (y.size * x.size);
+    let mut rows = [[ptr::null(); MOST_TAPS]; MOST_ROWS];
+    let rows = &mut rows[..out.len() / (x.output * channels)];
+    for (row, lines) in (top..).zip(&mut *rows) {
+        for tap in y.taps(row) {
+            lines[tap] = line(y.position(row, tap))[..x.input * channels].as_ptr();
         }
     }
-    slide(&Band { lines: &lines, rows, row_stride: y.stride, x: *x }, filter, epilogue, out);
+    slide(&Band { rows, x: *x, channels, filter, epilogue }, out);
     epilogue.activation.split().1.apply(out);
 }
 
 struct Band<'a> {
-    /// The start of each input line, or null for padding.
-    lines: &'a [*const f32],
-    rows: usize,
-    row_stride: usize,
+    /// For each output row, the start of each input line that it reads, or null for padding.
+    rows: &'a [[*const f32; MOST_TAPS]],
     x: Axis,
+    channels: usize,
+    filter: &'a [f32],
+    epilogue: &'a Epilogue<'a>,
 }
 
 multiversion! {
-    fn slide<V>(band: &Band<'_>, filter: &[f32], epilogue: &Epilogue<'_>, out: &mut [f32]) {
-        let channels = filter.len() / 9;
-        let Axis { input: width, output: count, stride, pad, .. } = band.x;
-        assert!(channels.is_multiple_of(V::LANES) && out.len() == band.rows * count * channels);
-        let (low, high) = epilogue.activation.split().0.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
-        let (low, high) = (V::splat(low), V::splat(high));
-        for channel in (0..channels).step_by(V::LANES) {
-            let bias = match epilogue.bias {
-                Some(bias) => V::load(&bias[channel..]),
-                None => V::zero(),
-            };
-            let mut weights = [V::zero(); 9];
-            for (tap, weight) in weights.iter_mut().enumerate() {
-                // SAFETY: the filter has nine taps of whole vectors.
-                *weight = unsafe { V::read(filter.as_ptr().add(tap * channels + channel)) };
-            }
-            let mut results = Results { next: out[channel..].as_mut_ptr(), step: channels, low, high };
-            for row in 0..band.rows {
-                let mut columns = Columns::new(&band.lines[row * band.row_stride..][..3], channel, channels, pad, width);
-                // Each input column is loaded once, and added to every output whose window holds it.
-                let mut near = add_column(bias, columns.next(), &weights, 0);
-                if stride == 1 {
-                    let column = columns.next();
-                    let mut far = add_column(bias, column, &weights, 0);
-                    near = add_column(near, column, &weights, 1);
-                    for _ in 0..count {
-                        let column = columns.next();
-                        // SAFETY: `out` holds `count` pixels for each row.
-                        unsafe { results.push(add_column(near, column, &weights, 2)) };
-                        (near, far) = (add_column(far, column, &weights, 1), add_column(bias, column, &weights, 0));
-                    }
-                } else {
-                    for _ in 0..count {
-                        near = add_column(near, columns.next(), &weights, 1);
-                        let column = columns.next();
-                        // SAFETY: `out` holds `count` pixels for each row.
-                        unsafe { results.push(add_column(near, column, &weights, 2)) };
-                        near = add_column(bias, column, &weights, 0);
-                    }
+    fn slide<V>(band: &Band<'_>, out: &mut [f32]) {
+        // A dilated filter is a dense one on each of several interleaved sets of columns.
+        for phase in 0..band.x.dilation.min(band.x.output) {
+            if band.x.size == 3 { slide_phase::<V, 3>(band, phase, out) } else { slide_phase::<V, 5>(band, phase, out) }
+        }
+    }
+}
+
+#[inline(always)]
+fn slide_phase<V: Vector, const SIZE: usize>(band: &Band<'_>, phase: usize, out: &mut [f32]) {
+    let Band { x, channels, filter, epilogue, .. } = *band;
+    assert!(channels.is_multiple_of(V::LANES) && filter.len() == SIZE * SIZE * channels);
+    assert!(out.len() == band.rows.len() * x.output * channels);
+    let (count, pad) =
+        ((x.output - phase).div_ceil(x.dilation), x.pad.saturating_sub(phase).div_ceil(x.dilation));
+    let (first, step) = (phase + pad * x.dilation - x.pad, x.dilation * channels);
+    let width = x.input.saturating_sub(first).div_ceil(x.dilation);
+    let (low, high) = epilogue.activation.split().0.unwrap_or((f32::NEG_INFINITY, f32::INFINITY));
+    let (low, high) = (V::splat(low), V::splat(high));
+    for channel in (0..channels).step_by(V::LANES) {
+        let mut sums =
+            Sums { weights: [[V::zero(); SIZE]; SIZE], bias: V::zero(), open: [V::zero(); SIZE] };
+        if let Some(bias) = epilogue.bias {
+            sums.bias = V::load(&bias[channel..]);
+        }
+        for (tap, weight) in sums.weights.as_flattened_mut().iter_mut().enumerate() {
+            // SAFETY: the filter has that many taps of whole vectors.
+            *weight = unsafe { V::read(filter.as_ptr().add(tap * channels + channel)) };
+        }
+        for (row, lines) in band.rows.iter().enumerate() {
+            let mut columns =
+                Columns::<SIZE>::new(lines, first * channels + channel, step, pad, width);
+            let mut next =
+                out.as_mut_ptr().wrapping_add((row * x.output + phase) * channels + channel);
+            if x.stride == 1 {
+                for _ in 1..SIZE {
+                    sums.advance::<1>(columns.next());
+                }
+                for _ in 0..count {
+                    // SAFETY: the row has `count` pixels of this phase.
+                    unsafe { sums.advance::<1>(columns.next()).clamp(low, high).write(next) };
+                    next = next.wrapping_add(step);
+                }
+            } else {
+                sums.advance::<2>(columns.next());
+                for _ in 1..SIZE / 2 {
+                    sums.add_between(columns.next());
+                    sums.advance::<2>(columns.next());
+                }
+                for _ in 0..count {
+                    sums.add_between(columns.next());
+                    // SAFETY: the row has `count` pixels of this phase.
+                    unsafe { sums.advance::<2>(columns.next()).clamp(low, high).write(next) };
+                    next = next.wrapping_add(step);
                 }
             }
         }
     }
 }
 
-/// Writes one vector of channels to successive pixels.
-struct Results<V> {
-    next: *mut f32,
-    step: usize,
-    low: V,
-    high: V,
+/// The outputs whose windows are open. Each input column is loaded once, and added to them all.
+struct Sums<V, const SIZE: usize> {
+    weights: [[V; SIZE]; SIZE],
+    bias: V,
+    /// The latest first.
+    open: [V; SIZE],
 }
 
-impl<V: Vector> Results<V> {
+impl<V: Vector, const SIZE: usize> Sums<V, SIZE> {
     #[inline(always)]
-    unsafe fn push(&mut self, sum: V) {
-        // SAFETY: the caller vouches that there is another pixel.
-        unsafe { sum.clamp(self.low, self.high).write(self.next) };
-        self.next = self.next.wrapping_add(self.step);
+    fn add(&self, mut sum: V, column: [V; SIZE], tap: usize) -> V {
+        for (value, weights) in column.into_iter().zip(&self.weights) {
+            sum = value.mul_add(weights[tap], sum);
+        }
+        sum
+    }
+
+    /// Adds a column that opens one window and closes another, whose sum it gives.
+    #[inline(always)]
+    fn advance<const STRIDE: usize>(&mut self, column: [V; SIZE]) -> V {
+        let last = (SIZE - 1) / STRIDE;
+        let closed = self.add(self.open[last - 1], column, SIZE - 1);
+        for index in (1..last).rev() {
+            self.open[index] = self.add(self.open[index - 1], column, index * STRIDE);
+        }
+        self.open[0] = self.add(self.bias, column, 0);
+        closed
+    }
+
+    /// Adds the column between two of those, when the stride is two.
+    #[inline(always)]
+    fn add_between(&mut self, column: [V; SIZE]) {
+        for index in 0..SIZE / 2 {
+            self.open[index] = self.add(self.open[index], column, 2 * index + 1);
+        }
     }
 }
 
-/// Reads one vector of channels from successive columns of three lines.
-struct Columns {
-    starts: [*const f32; 3],
-    steps: [usize; 3],
+/// Reads one vector of channels from successive columns of several lines.
+struct Columns<const SIZE: usize> {
+    starts: [*const f32; SIZE],
+    steps: [usize; SIZE],
     /// Wraps below zero in the left padding.
     next: usize,
     width: usize,
 }
 
-impl Columns {
+impl<const SIZE: usize> Columns<SIZE> {
     #[inline(always)]
     fn new(
-        lines: &[*const f32],
-        channel: usize,
-        channels: usize,
+        lines: &[*const f32; MOST_TAPS],
+        start: usize,
+        step: usize,
         pad: usize,
         width: usize,
     ) -> Self {
         static ZEROS: [f32; MAX_LANES] = [0.0; MAX_LANES];
-        let mut columns =
-            Self { starts: [ZEROS.as_ptr(); 3], steps: [0; 3], next: pad.wrapping_neg(), width };
-        for (tap, line) in lines.iter().enumerate().filter(|(_, line)| !line.is_null()) {
-            (columns.starts[tap], columns.steps[tap]) = (line.wrapping_add(channel), channels);
+        let mut columns = Self {
+            starts: [ZEROS.as_ptr(); SIZE],
+            steps: [0; SIZE],
+            next: pad.wrapping_neg(),
+            width,
+        };
+        for (tap, line) in lines[..SIZE].iter().enumerate() {
+            if !line.is_null() {
+                (columns.starts[tap], columns.steps[tap]) = (line.wrapping_add(start), step);
+            }
         }
         columns
     }
 
     #[inline(always)]
-    fn next<V: Vector>(&mut self) -> [V; 3] {
-        let mut column = [V::zero(); 3];
+    fn next<V: Vector>(&mut self) -> [V; SIZE] {
+        let mut column = [V::zero(); SIZE];
         if self.next < self.width {
             for ((value, start), step) in column.iter_mut().zip(&mut self.starts).zip(self.steps) {
-                // SAFETY: `start` has advanced fewer than `width` pixels along its line.
+                // SAFETY: `start` has advanced fewer than `width` columns along its line.
                 *value = unsafe { V::read(*start) };
                 *start = start.wrapping_add(step);
             }
@@ -162,12 +205,4 @@ impl Columns {
         self.next = self.next.wrapping_add(1);
         column
     }
-}
-
-#[inline(always)]
-fn add_column<V: Vector>(sum: V, column: [V; 3], weights: &[V; 9], tap: usize) -> V {
-    column[2].mul_add(
-        weights[6 + tap],
-        column[1].mul_add(weights[3 + tap], column[0].mul_add(weights[tap], sum)),
-    )
 }

@@ -37,6 +37,12 @@ fn cases() -> Vec<Convolution> {
         square(2, axis(8, 3, 2, 1, 1), 16, 16, 16),
         square(1, axis(7, 3, 2, 1, 0), 8, 16, 8),
         square(1, axis(6, 5, 1, 1, 2), 70, 70, 70),
+        square(1, axis(9, 5, 1, 1, 2), 16, 16, 16),
+        square(2, axis(10, 5, 2, 1, 2), 32, 32, 32),
+        square(1, axis(8, 3, 1, 3, 4), 16, 16, 16),
+        square(1, axis(2, 3, 1, 4, 4), 16, 16, 16),
+        square(2, axis(37, 5, 1, 1, 2), 3, 1, 1),
+        square(1, axis(32, 7, 2, 1, 3), 2, 2, 1),
         Convolution { window: volume, inputs: 9, outputs: 5, groups: 1 },
     ]
 }
@@ -100,9 +106,9 @@ fn threads_share_the_work_without_changing_it() {
 
 #[test]
 fn a_chain_matches_its_stages_run_one_by_one() {
-    let check = |stride, first: usize| {
+    let check = |[size, stride, dilation]: [usize; 3], first: usize| {
         let image = |axis: Axis| Window { batch: 2, axes: [Axis::UNIT, axis, axis] };
-        let (before, middle) = (axis(45, 1, 1, 1, 0), axis(45, 3, stride, 1, 1));
+        let (before, middle) = (axis(45, 1, 1, 1, 0), axis(45, size, stride, dilation, 1));
         let convs =
             [(before, 5, 48, 1), (middle, 48, 48, 48), (axis(middle.output, 1, 1, 1, 0), 48, 7, 1)]
                 .map(|(axis, inputs, outputs, groups)| Convolution {
@@ -133,9 +139,16 @@ fn a_chain_matches_its_stages_run_one_by_one() {
         run_chain(&stages, &input, &mut got).unwrap();
         assert_close(&got, &want, &format!("stride {stride}, from stage {first}"));
     };
-    for (stride, first) in [(1, 0), (2, 0), (1, 1), (2, 2)] {
-        for_each_isa(|_| check(stride, first));
-        pool::with_threads(3, || check(stride, first));
+    for (slide, first) in [
+        ([3, 1, 1], 0),
+        ([3, 2, 1], 0),
+        ([5, 1, 1], 0),
+        ([3, 1, 2], 0),
+        ([3, 1, 1], 1),
+        ([3, 2, 1], 2),
+    ] {
+        for_each_isa(|_| check(slide, first));
+        pool::with_threads(3, || check(slide, first));
     }
 }
 
@@ -148,8 +161,9 @@ fn the_cases_reach_every_method() {
         )
     });
     let tilings = [Tiling::Two, Tiling::Four].map(Algorithm::Winograd);
-    for algorithm in
-        [Algorithm::Direct, Algorithm::Depthwise, Algorithm::Scalar].iter().chain(&tilings)
+    for algorithm in [Algorithm::Direct, Algorithm::Narrow, Algorithm::Depthwise, Algorithm::Scalar]
+        .iter()
+        .chain(&tilings)
     {
         assert!(reached.contains(algorithm), "{algorithm:?}");
     }

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr;
 
-use super::kernel::{Block, LINE, TILE_ROWS};
+use super::kernel::{Block, LINE, TILE_ROWS, Upcoming};
 use super::pack::{Panels, pack, pack_whole, packed_len};
 use super::walk::{Run, Walk};
 use super::{Matrix, PRODUCTS_PER_COST, Right};
@@ -76,7 +76,7 @@ impl Product<'_> {
             Right::Plain(matrix) if matrix.column_stride == 1 && reads_in_place(rows, &matrix) => {
                 (Source::InPlace(matrix), false)
             }
-            Right::Plain(matrix) if rows > MOST_ROWS => {
+            Right::Plain(matrix) if rows > MOST_ROWS && !streams(&matrix) => {
                 packed = Scratch::new(packed_len(matrix.shape()))?;
                 pack_whole(matrix, None, &mut packed);
                 (Source::Packed(&packed), false)
@@ -103,6 +103,11 @@ fn reads_in_place(rows: usize, matrix: &Matrix<'_>) -> bool {
     let aligned =
         matrix.data.as_ptr().addr().is_multiple_of(64) && matrix.row_stride.is_multiple_of(LINE);
     rows <= 32 || (aligned && matrix.row_stride <= 128)
+}
+
+/// Whether `matrix` is too large to stay in cache, and lies so that tiles can prefetch it.
+pub(super) fn streams(matrix: &Matrix<'_>) -> bool {
+    matrix.column_stride == 1 && matrix.rows * matrix.columns > 4 * RESIDENT_WEIGHTS
 }
 
 /// A product whose operands are not empty and have been checked against their slices.
@@ -176,6 +181,8 @@ impl<'a> Plan<'a> {
             // Rows far apart are best read as a few long streams, across all the panels.
             Source::InPlace(matrix) if depth * matrix.row_stride > 4 * RESIDENT_WEIGHTS => 32,
             Source::Packed(_) if rows <= TILE_ROWS => depth,
+            // A panel this short is packed into the first-level cache, and read from there.
+            Source::Unpacked(_) => 128,
             _ => 256,
         };
         let resident = depth * panels * self.panels.width <= RESIDENT_WEIGHTS;
@@ -237,7 +244,7 @@ impl<'a> Plan<'a> {
         let Place { top, offsets, runs, ref span, panel, next } = *place;
         let (columns, stride, depth) =
             (self.panels.columns(panel), self.panels.stride(panel), self.shape[1]);
-        let mut upcoming = (self.left.data.as_ptr(), 0);
+        let mut upcoming = Upcoming { start: self.left.data.as_ptr(), step: 0, share: 0 };
         let (weights, panel_stride) = match self.source {
             Source::Packed(data) => {
                 let at = |panel, row| {
@@ -248,7 +255,9 @@ impl<'a> Plan<'a> {
                         if next.0 < self.panels.count { at(next.0, next.1) } else { data.len() };
                     // A tile prefetches a quarter of a block at most; spread it over all of them.
                     let step = (4 * LINE * TILE_ROWS).div_ceil(offsets.len() - 2).min(LINE);
-                    upcoming = (data.as_ptr().wrapping_add(start), step);
+                    let (start, step) =
+                        (data.as_ptr().wrapping_add(start), step * stride.div_ceil(LINE));
+                    upcoming = Upcoming { start, step, share: step * span.len() };
                 }
                 (data[at(panel, span.start)..].as_ptr(), stride)
             }
@@ -258,6 +267,12 @@ impl<'a> Plan<'a> {
             ),
             Source::InPlace(matrix) | Source::Unpacked(matrix) => {
                 pack(&matrix, span.clone(), columns.clone(), None, scratch);
+                if matrix.column_stride == 1 && next.0 < self.panels.count {
+                    let start = next.1 * matrix.row_stride + self.panels.columns(next.0).start;
+                    let (tiles, step) = ((offsets.len() / TILE_ROWS).max(1), matrix.row_stride);
+                    let share = span.len().div_ceil(tiles) * step;
+                    upcoming = Upcoming { start: matrix.data[start..].as_ptr(), step, share };
+                }
                 (scratch.as_ptr(), stride)
             }
         };

@@ -40,8 +40,17 @@ pub(super) struct Block<'a> {
     /// Null, or laid out like `out`, which it may be.
     pub addend: *const f32,
     pub clamp: Option<(f32, f32)>,
-    /// Where the next block's panel starts, and how far to move between prefetches of it.
-    pub upcoming: (*const f32, usize),
+    pub upcoming: Upcoming,
+}
+
+/// The next block's weights, which tiles prefetch a row's worth at a time as they work.
+#[derive(Clone, Copy)]
+pub(super) struct Upcoming {
+    pub start: *const f32,
+    /// How far to move between prefetches.
+    pub step: usize,
+    /// How far one tile may move.
+    pub share: usize,
 }
 
 impl Block<'_> {
@@ -53,15 +62,14 @@ impl Block<'_> {
     pub unsafe fn run(&self, activation: Activation) {
         compute(self);
         if activation != Activation::Identity {
-            for row in 0..self.rows.len() {
+            let (count, len) = match self.columns == self.out_stride {
+                true => (1, self.rows.len() * self.columns),
+                false => (self.rows.len(), self.columns),
+            };
+            for row in 0..count {
+                let start = self.out.wrapping_add(row * self.out_stride);
                 // SAFETY: the caller vouches for the output's rows.
-                let row = unsafe {
-                    std::slice::from_raw_parts_mut(
-                        self.out.add(row * self.out_stride),
-                        self.columns,
-                    )
-                };
-                activation.apply(row);
+                activation.apply(unsafe { std::slice::from_raw_parts_mut(start, len) });
             }
         }
     }
@@ -86,7 +94,7 @@ multiversion! {
 /// Covers the block with tiles of `ROWS` rows and `WIDTH` vectors, then with shorter ones.
 #[inline(always)]
 unsafe fn tiles<V: Vector, const ROWS: usize, const WIDTH: usize>(block: &Block<'_>) {
-    let (mut row, end, mut upcoming) = (0, block.rows.len(), block.upcoming.0);
+    let (mut row, end, mut upcoming) = (0, block.rows.len(), block.upcoming.start);
     // SAFETY: each tile lies within the block.
     unsafe {
         // Constant strides free the instruction slots that AVX2 is short of.
@@ -158,7 +166,9 @@ unsafe fn tile<V: Vector, const ROWS: usize, const WIDTH: usize>(
 ) {
     let tail = block.columns - (WIDTH - 1) * V::LANES;
     let lines = (WIDTH * V::LANES).div_ceil(LINE);
-    let (stride, start, ahead) = (block.out_stride, first_row * block.out_stride, block.upcoming.1);
+    let (stride, start, ahead) =
+        (block.out_stride, first_row * block.out_stride, block.upcoming.step);
+    let furthest = upcoming.wrapping_add(block.upcoming.share);
     // SAFETY: every access is to an element that the block describes.
     unsafe {
         let mut rows = [ptr::null(); ROWS];
@@ -193,12 +203,12 @@ unsafe fn tile<V: Vector, const ROWS: usize, const WIDTH: usize>(
             for _ in 0..run.len / UNROLL {
                 for u in 0..UNROLL {
                     if u < lines {
-                        prefetch_far(*upcoming);
-                        *upcoming = opaque(upcoming.wrapping_add(ahead));
+                        prefetch_far(upcoming.wrapping_add(u * LINE));
                     }
                     let sums = if alternate && u % 2 == 1 { &mut others } else { &mut sums };
                     accumulate(sums, &rows, offset + u * step, panel.add(u * panel_stride));
                 }
+                *upcoming = opaque(upcoming.wrapping_add(ahead).min(furthest));
                 offset += UNROLL * step;
                 panel = panel.wrapping_add(UNROLL * panel_stride);
             }

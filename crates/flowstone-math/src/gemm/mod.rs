@@ -107,6 +107,13 @@ impl Right<'_> {
     }
 }
 
+/// Whether weights that are used again deserve a packed copy, for a left operand of `rows` rows.
+///
+/// Many rows hide the packing of a large row-major matrix piece by piece, which spares the copy.
+pub fn deserves_packing(rows: usize, weights: &Matrix<'_>) -> bool {
+    rows < 96 || !blocking::streams(weights)
+}
+
 /// Sets the row-major `out` to `epilogue(left * right)`. Panics if the shapes disagree.
 pub fn multiply(
     left: Matrix<'_>,

@@ -125,7 +125,11 @@ multiversion! {
         let stride = columns.len().next_multiple_of(V::LANES);
         let Matrix { data, row_stride, column_stride, .. } = *matrix;
         let out = &mut out[..rows.len() * stride];
-        if column_stride == 1 {
+        if column_stride == 1 && columns.len() == 4 * V::LANES {
+            copy_rows::<V, 4>(&data[rows.start * row_stride + columns.start..], row_stride, out);
+        } else if column_stride == 1 && columns.len() == 2 * V::LANES {
+            copy_rows::<V, 2>(&data[rows.start * row_stride + columns.start..], row_stride, out);
+        } else if column_stride == 1 {
             for (row, out) in rows.zip(out.chunks_exact_mut(stride)) {
                 let source = &data[row * row_stride..][columns.clone()];
                 for (source, out) in source.chunks(V::LANES).zip(out.chunks_exact_mut(V::LANES)) {
@@ -157,6 +161,17 @@ multiversion! {
                     (V::load(out) * V::load_partial(scales)).store(out);
                 }
             }
+        }
+    }
+}
+
+/// Fills `out` with rows of `WIDTH` vectors, which lie `stride` apart in `source`.
+#[inline(always)]
+fn copy_rows<V: Vector, const WIDTH: usize>(source: &[f32], stride: usize, out: &mut [f32]) {
+    for (row, out) in out.chunks_exact_mut(WIDTH * V::LANES).enumerate() {
+        let source = &source[row * stride..][..WIDTH * V::LANES];
+        for v in 0..WIDTH {
+            V::load(&source[v * V::LANES..]).store(&mut out[v * V::LANES..]);
         }
     }
 }

@@ -118,3 +118,18 @@ fn doubles_and_integers_multiply() {
     multiply_scalars(Matrix::new(&[i64::MAX], 1, 1), Matrix::new(&[2], 1, 1), &mut integers);
     assert_eq!((doubles, integers), ([21.0, 43.0], [-2]));
 }
+
+#[test]
+fn large_weights_give_the_same_product_without_a_packed_copy() {
+    let [m, k, n] = [270, 260, 1010];
+    let (a, b) = (noise(m * k, 1), noise(k * n, 2));
+    let (left, right) = (Matrix::new(&a, m, k), Matrix::new(&b, k, n));
+    assert!(!deserves_packing(m, &right) && deserves_packing(1, &right));
+    let packed = PackedMatrix::new(right, None).unwrap();
+    let [got, want] = [Right::Plain(right), Right::Packed(&packed)].map(|right| {
+        let mut out = vec![f32::NAN; m * n];
+        multiply(left, right, &Epilogue::default(), &mut out).unwrap();
+        out
+    });
+    assert_close(&got, &want, "streamed");
+}

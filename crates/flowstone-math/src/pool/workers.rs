@@ -13,10 +13,14 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use super::{LIMIT, MAX_THREADS, share};
+use crate::simd::prefetch;
 
 /// How long an idle worker watches for a job before it sleeps. This spans the gaps between a
 /// model's kernels, where waking a sleeper would cost tens of microseconds.
 const SPIN: Duration = Duration::from_micros(400);
+
+/// The cache lines that a job and what its task captures usually span.
+const CAPTURED_LINES: usize = 16;
 
 /// A mailbox's content while its worker runs the job. No job lies at this address.
 const WORKING: *mut Job<'static> = ptr::without_provenance_mut(1);
@@ -26,6 +30,8 @@ static POOL: AtomicPtr<Pool> = AtomicPtr::new(ptr::null_mut());
 struct Job<'a> {
     task: &'a (dyn Fn(usize) + Sync),
     threads: usize,
+    /// Whether each thread has one task, which leaves a worker none to take over.
+    one_each: bool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
@@ -62,10 +68,14 @@ impl Seat {
         loop {
             for _ in 0..256 {
                 let job = self.mailbox.load(Relaxed);
-                if !job.is_null()
-                    && self.mailbox.compare_exchange(job, WORKING, Acquire, Relaxed).is_ok()
-                {
-                    return job;
+                if !job.is_null() {
+                    // The task's closures lie just above the job on its poster's stack. Asking for
+                    // them all at once spares a chain of transfers between cores.
+                    (0..CAPTURED_LINES)
+                        .for_each(|line| prefetch(job.cast::<f32>().wrapping_add(16 * line)));
+                    if self.mailbox.compare_exchange(job, WORKING, Acquire, Relaxed).is_ok() {
+                        return job;
+                    }
                 }
                 std::hint::spin_loop();
             }
@@ -147,6 +157,9 @@ impl Pool {
             while let Some(task) = self.seats[index].claim_first() {
                 (job.task)(task);
             }
+            if job.one_each && index > 0 {
+                return;
+            }
             for other in (index + 1..job.threads).chain(0..index) {
                 while let Some(task) = self.seats[other].claim_last() {
                     (job.task)(task);
@@ -180,7 +193,7 @@ pub(super) fn try_run(threads: usize, tasks: usize, task: &(dyn Fn(usize) + Sync
     if u32::try_from(tasks).is_err() || pool.busy.swap(true, Acquire) {
         return false;
     }
-    let job = Job { task, threads, panic: Mutex::new(None) };
+    let job = Job { task, threads, one_each: tasks == threads, panic: Mutex::new(None) };
     let posted = ptr::from_ref(&job).cast_mut().cast::<Job<'static>>();
     for (index, seat) in pool.seats[..threads].iter().enumerate() {
         let own = share(tasks, threads, index);

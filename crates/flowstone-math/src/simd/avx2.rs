@@ -80,7 +80,10 @@ impl Vector for Avx2 {
     #[inline(always)]
     unsafe fn write_partial(self, to: *mut f32, len: usize) {
         // SAFETY: lanes outside the mask are not written.
-        unsafe { _mm256_maskstore_ps(to, Self::first(len), self.0) }
+        unsafe {
+            // A masked store takes tens of cycles on AMD's processors.
+            if len == Self::LANES { self.write(to) } else { _mm256_maskstore_ps(to, Self::first(len), self.0) }
+        }
     }
 
     intrinsics! {

@@ -77,6 +77,10 @@ fn input_gradient(node: &Build<'_>, shape_of: ShapeSource) -> Built {
             _ => layout.order_last(&mut shape),
         }
         let conv = forward(&geometry, &shape, filter.shape(), &gradient)?;
+        // Optimisers wait for the gradient of a network's input, but nothing reads it.
+        if !ctx.needs_output(0) {
+            return Tensor::zeros(ctx.output_dtype(0), [0]);
+        }
         let vacuous = filter.is_empty() || gradient.is_empty() || shape.contains(&0);
         let mut out = allocate(filter.dtype(), shape, vacuous)?;
         match out.dtype() {
