@@ -6,14 +6,16 @@ use flowstone::{Model, Session, Tensor, gradients};
 const PICTURE: [&str; 8] = [
     ".######.", "......#.", ".....##.", "....##..", "...##...", "...#....", "..##....", "..#.....",
 ];
+/// The scope of the function that the signature calls.
+const INSIDE: &str = "StatefulPartitionedCall/StatefulPartitionedCall";
 const SHADES: [char; 5] = [' ', '.', '+', '*', '#'];
 
 fn main() -> flowstone::Result<()> {
     // The model takes bytes, which have no gradient. Freezing it inlines its functions, so that
     // the first real-valued tensor and the logits can be named.
     let mut graph = Model::load("examples/digits/model")?.freeze(&[], &["probabilities"])?;
-    let pixels = graph.output_named("StatefulPartitionedCall/resize/ResizeArea")?;
-    let logits = graph.output_named("StatefulPartitionedCall/dense/BiasAdd")?;
+    let pixels = graph.output_named(&format!("{INSIDE}/resize/ResizeArea"))?;
+    let logits = graph.output_named(&format!("{INSIDE}/dense/BiasAdd"))?;
     let classes = graph.constant(1)?;
     let best = graph.apply("Max", &[logits, classes])?;
     let slope = gradients(&mut graph, &[best], &[pixels])?[0].expect("the logits read the pixels");
