@@ -107,11 +107,13 @@ impl Operation {
     }
 
     /// The type of each input tensor.
+    #[inline]
     pub fn input_types(&self) -> &[EdgeType] {
         &self.inputs
     }
 
     /// The type of each output tensor.
+    #[inline]
     pub fn output_types(&self) -> &[EdgeType] {
         &self.outputs
     }

@@ -17,6 +17,7 @@ pub mod reduce;
 pub mod simd;
 pub mod softmax;
 pub mod special;
+pub mod subnormals;
 #[cfg(test)]
 mod testing;
 pub mod transcendental;

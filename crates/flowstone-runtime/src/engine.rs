@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use flowstone_graph::{Library, Operation};
-use flowstone_math::pool;
+use flowstone_math::{pool, subnormals};
 use flowstone_tensor::{Budget, Result, Tensor, error};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -49,9 +49,10 @@ impl Engine {
         }))
     }
 
-    /// Does `work` under the session's limits on threads and memory.
+    /// Does `work` under the session's limits on threads and memory, with subnormals flushed.
     #[inline]
     pub(crate) fn limited<T>(&self, work: impl FnOnce() -> T) -> T {
+        let work = || subnormals::flushed(work);
         pool::with_threads(self.options.threads, || match &self.budget {
             Some(budget) => budget.scope(work),
             None => work(),

@@ -131,7 +131,10 @@ impl Pool {
         seat.mailbox.store(job, SeqCst);
         let worker = seat.thread.get_or_init(|| {
             let builder = thread::Builder::new().name(format!("flowstone-{index}"));
-            builder.spawn(move || self.serve(index)).ok().map(|handle| handle.thread().clone())
+            builder
+                .spawn(move || crate::subnormals::flushed(|| self.serve(index)))
+                .ok()
+                .map(|handle| handle.thread().clone())
         });
         if let Some(worker) = worker
             && seat.asleep.load(SeqCst)

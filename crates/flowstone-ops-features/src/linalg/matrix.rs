@@ -27,7 +27,9 @@ pub(super) trait Field:
         if self.magnitude() < f64::MIN_POSITIVE {
             Self::one()
         } else {
-            self.scaled(self.magnitude().recip())
+            // The reciprocal of the very largest numbers is subnormal, which a run flushes to zero.
+            let safe = if self.magnitude() > 1.0 { self.scaled(0.25) } else { self };
+            safe.scaled(safe.magnitude().recip())
         }
     }
 }
@@ -183,7 +185,7 @@ impl<T: Field> Matrix<T> {
     /// This matrix with a norm near one, so that squares neither overflow nor vanish, and the
     /// power of two that restores it.
     pub(super) fn balanced(&self) -> (Matrix<T>, f64) {
-        let scale = Some(self.norm().log2().floor().exp2())
+        let scale = Some(self.norm().log2().floor().min(1022.0).exp2())
             .filter(|scale| scale.is_normal())
             .unwrap_or(1.0);
         (self.map(|value| value.scaled(scale.recip())), scale)
