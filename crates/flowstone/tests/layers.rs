@@ -183,15 +183,6 @@ fn a_dense_layer_takes_reshapes_and_gelu() {
 }
 
 #[test]
-fn a_weights_gradient_is_added_where_it_is_summed() {
-    let mut net = Net::default();
-    let (x, dy, sum) = (net.feed(&[3, 5]), net.feed(&[3, 7]), net.feed(&[5, 7]));
-    let y = net.op("MatMul", &[x, dy], attrs! { transpose_a: true });
-    let y = net.apply("AddV2", &[sum, y]);
-    net.check(y, &["FusedAccumulation"], &["MatMul", "AddV2"]);
-}
-
-#[test]
 fn normalisations_take_what_follows_them() {
     let mut net = Net::default();
     let (x, scale, offset) = (net.feed(&[1, 3, 21, 1]), net.feed(&[3]), net.feed(&[3]));

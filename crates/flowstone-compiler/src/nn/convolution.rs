@@ -266,7 +266,7 @@ pub(super) fn run(
             packed.get(geometry, filter.as_slice()?, tail.scales.as_deref()).map_err(exhausted)?,
         );
     }
-    let mut out = Tail::output(operands, &[input], shape, &mut adding)?;
+    let mut out = Tail::output(operands, input, shape, &mut adding)?;
     let mut stages = SmallVec::<[Stage<'_>; 3]>::new();
     for (index, (_, tail)) in layers.iter().enumerate() {
         let epilogue = tail

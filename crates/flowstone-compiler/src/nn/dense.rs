@@ -1,4 +1,4 @@
-//! Products with constant weights, however the graph spells them, and the gradients of weights.
+//! Products with constant weights, however the graph spells them.
 
 use std::ops::RangeInclusive;
 use std::sync::OnceLock;
@@ -79,43 +79,12 @@ impl Dense {
                 self.packed.get_or_init(pack).as_ref().map_err(|&problem| exhausted(problem))?,
             ),
         };
-        let mut out = Tail::output(operands, &[input], shape, &mut adding)?;
+        let mut out = Tail::output(operands, input, shape, &mut adding)?;
         let left = Matrix::new(operands.get(input).as_slice()?, rows, depth);
         gemm::multiply(left, right, &tail.epilogue(operands, adding)?, out.as_mut_slice()?)
             .map_err(exhausted)?;
         Ok(Some(out))
     }
-}
-
-/// The operands of `aᵀ * b`: the gradient of weights, which a loop adds up over its iterations.
-pub(super) fn gradient_operands(flow: &Patterns<'_>, id: NodeId) -> Option<[Output; 2]> {
-    let node = flow.made_by(id.into(), &["MatMul"])?;
-    let fits = node.attr("transpose_a") == Ok(true) && node.attr("transpose_b") == Ok(false);
-    fits.then(|| [node.inputs[0], node.inputs[1]])
-}
-
-pub(super) fn run_gradient(
-    operands: &mut Operands<'_, '_>,
-    [a, b]: [Output; 2],
-    tail: &Tail,
-) -> Result<Option<Tensor>> {
-    let (&[depth, rows], &[other_depth, columns]) =
-        (&operands.get(a).shape()[..], &operands.get(b).shape()[..])
-    else {
-        return Ok(None);
-    };
-    let mut shape = Shape::from([rows, columns]);
-    let Some(mut adding) =
-        tail.resolve(operands, &mut shape, columns).filter(|_| depth == other_depth)
-    else {
-        return Ok(None);
-    };
-    let mut out = Tail::output(operands, &[a, b], shape, &mut adding)?;
-    let left = Matrix::new(operands.get(a).as_slice()?, depth, rows).transposed();
-    let right = Right::Plain(Matrix::new(operands.get(b).as_slice()?, depth, columns));
-    gemm::multiply(left, right, &tail.epilogue(operands, adding)?, out.as_mut_slice()?)
-        .map_err(exhausted)?;
-    Ok(Some(out))
 }
 
 /// The subscripts of two inputs and an output, without any ellipsis, if they are plain letters.

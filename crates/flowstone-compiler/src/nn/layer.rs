@@ -5,7 +5,7 @@ use flowstone_runtime::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::convolution::{self, Convolution};
-use super::dense::{self, Dense};
+use super::dense::Dense;
 use super::norm::{self, ByRow};
 use super::pattern::{Fusion, Patterns, install};
 use super::tail::{Abilities, Tail};
@@ -74,17 +74,6 @@ impl Planner<'_> {
                 operands,
                 kernel: Box::new(move |operands| dense.run(operands, input, &tail)),
             });
-        } else if let Some(factors) = dense::gradient_operands(&self.flow, id) {
-            self.grow(&mut tail, Abilities { scales: false, adds: true }, &mut members);
-            if members.len() > 1 {
-                let operands = factors.into_iter().chain(tail.operands()).collect();
-                self.fusions.push(Fusion {
-                    op: "FusedAccumulation",
-                    members,
-                    operands,
-                    kernel: Box::new(move |operands| dense::run_gradient(operands, factors, &tail)),
-                });
-            }
         } else if let Some(norm) = ByRow::of(&self.flow, id) {
             self.grow(&mut tail, normalizing, &mut members);
             let operands = norm.operands.into_iter().chain(tail.operands()).collect();

@@ -250,16 +250,16 @@ impl Tail {
         Some(adding)
     }
 
-    /// A tensor for the results: the addend's own, if nothing else reads that and it isn't among `inputs`.
+    /// A tensor for the results: the addend's own, if nothing else reads that, not even `input`.
     #[inline]
     pub(super) fn output(
         operands: &mut Operands<'_, '_>,
-        inputs: &[Output],
+        input: Output,
         shape: Shape,
         adding: &mut Adding,
     ) -> Result<Tensor> {
         if let Adding::Whole(addend) = *adding
-            && !inputs.contains(&addend)
+            && addend != input
             && let Some(tensor) = operands.ctx.forward_input(operands.position(addend))
         {
             *adding = Adding::InPlace;
