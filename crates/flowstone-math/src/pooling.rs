@@ -21,14 +21,11 @@ fn by_rows<T: Send>(
     });
 }
 
+type ImageTask<'a, T> = dyn Fn(&Window, [usize; 2], &mut [T]) + Sync + 'a;
+
 /// Shares the images of `out`, shaped like the input, among threads. `body` gets a window over its
 /// images, and their offsets in the input and in the output.
-fn by_images<T: Send>(
-    window: &Window,
-    channels: usize,
-    out: &mut [T],
-    body: &(dyn Fn(&Window, [usize; 2], &mut [T]) + Sync),
-) {
+fn by_images<T: Send>(window: &Window, channels: usize, out: &mut [T], body: &ImageTask<'_, T>) {
     let (input_len, output_len) =
         (window.input_pixels() * channels, window.output_pixels() * channels);
     pool::for_each_rows(out, input_len, output_len.saturating_mul(window.taps()), &|first, out| {

@@ -9,6 +9,9 @@ use flowstone_runtime::prelude::*;
 use super::activation;
 use super::pattern::{Operands, Patterns, has_channels_last, other_operand};
 
+/// A channel's scale and offset.
+type Term = (f32, f32);
+
 /// What one node does to the result's shape, or requires of it.
 #[derive(Clone, PartialEq)]
 enum Shaping {
@@ -145,7 +148,7 @@ impl Tail {
         &mut self,
         constant: &Tensor,
         ranks: RangeInclusive<usize>,
-        term: fn(f32) -> (f32, f32),
+        term: fn(f32) -> Term,
     ) -> Option<Shaping> {
         let len = constant.len();
         if self.channels.is_some_and(|channels| len != 1 && len != channels) {
@@ -164,7 +167,7 @@ impl Tail {
     /// Multiplies each channel by the first of its terms, and adds the second.
     fn fold_terms(
         &mut self,
-        terms: &[(f32, f32)],
+        terms: &[Term],
         dims: &[usize],
         ranks: RangeInclusive<usize>,
     ) -> Option<Shaping> {
@@ -310,7 +313,7 @@ fn batch_norm_terms(
     flow: &Patterns<'_>,
     node: &FlowNode,
     op: &str,
-) -> Option<(Vec<(f32, f32)>, RangeInclusive<usize>)> {
+) -> Option<(Vec<Term>, RangeInclusive<usize>)> {
     let (positions, epsilon, scaled, ranks) = match op {
         "FusedBatchNorm" | "FusedBatchNormV2" | "FusedBatchNormV3"
             if has_channels_last(node) && node.attr("is_training") == Ok(false) =>

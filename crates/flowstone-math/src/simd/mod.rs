@@ -159,6 +159,7 @@ macro_rules! multiversion {
         $(#[$attribute])*
         $visibility fn $name<$($($generic: $bound),*)?>($($argument: $type),*) $(-> $output)? {
             #[inline(always)]
+            #[allow(clippy::extra_unused_type_parameters, reason = "some bodies are left to the autovectoriser")]
             fn body<$vector: $crate::simd::Vector, $($($generic: $bound),*)?>(
                 $($argument: $type),*
             ) $(-> $output)? $body

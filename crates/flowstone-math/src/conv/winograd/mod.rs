@@ -27,6 +27,8 @@ pub(super) enum Tiling {
 /// The cycles in which one core reads a cache line from memory.
 const MEMORY_CYCLES: f32 = 18.0;
 
+type RowTask<'a> = dyn Fn(Range<usize>, &dyn Fn(usize) -> Points) + Sync + 'a;
+type PointTask<'a> = dyn Fn(usize, &mut [f32]) -> Result<(), OutOfMemory> + Sync + 'a;
 type Spread = unsafe fn(&Pixels<*const f32>, Points);
 type Gather = unsafe fn(Points, &Finish<'_>, &Pixels<*mut f32>);
 
@@ -147,7 +149,7 @@ impl Planes {
     }
 
     /// Calls `body` with runs of rows, in parallel, and with the means to reach each row's points.
-    fn for_each_row(&mut self, body: &(dyn Fn(Range<usize>, &dyn Fn(usize) -> Points) + Sync)) {
+    fn for_each_row(&mut self, body: &RowTask<'_>) {
         let (channels, stride, cost) = (self.channels, self.stride, self.values.len() / self.rows);
         let values = SharedMut::new(&mut self.values);
         pool::for_each_range(self.rows, cost, &|rows| {
@@ -160,11 +162,7 @@ impl Planes {
     }
 
     /// Calls `body` with each point and its matrix, in parallel. A matrix costs `products` each.
-    fn for_each_point(
-        &mut self,
-        products: usize,
-        body: &(dyn Fn(usize, &mut [f32]) -> Result<(), OutOfMemory> + Sync),
-    ) -> Result<(), OutOfMemory> {
+    fn for_each_point(&mut self, products: usize, body: &PointTask<'_>) -> Result<(), OutOfMemory> {
         let (len, stride, points) =
             (self.rows * self.channels, self.stride, self.values.len() / self.stride);
         let (values, tasks) = (
@@ -173,8 +171,8 @@ impl Planes {
         );
         let tasks = if tasks > 1 { points } else { 1 };
         try_for_each(tasks, &|task| {
-            // SAFETY: each point has its own matrix.
             pool::share(points, tasks, task).try_for_each(|point| {
+                // SAFETY: each point has its own matrix.
                 body(point, unsafe { values.slice(point * stride..point * stride + len) })
             })
         })
@@ -323,8 +321,8 @@ impl Tiling {
                     map(points(row), &Finish { bias: epilogue.bias, addends, clamp }, &pixels)
                 };
                 if activation != Activation::Identity {
-                    // SAFETY: as above.
                     grid.for_each_pixel(first + row, &images, |_, at| {
+                        // SAFETY: as above.
                         activation.apply(unsafe { out.slice(at..at + channels) })
                     });
                 }
