@@ -77,7 +77,7 @@ class Graph:
         return str(self.op("Placeholder", name=name, dtype=dtype, shape=shape))
 
     def constant(self, value: object, dtype: object = None, name: str | None = None) -> str:
-        """Adds a constant. As in TensorFlow, Python's numbers become float32, or int32 if they fit."""
+        """Adds a constant. Python's numbers become float32, or int32 if they fit."""
         if dtype is None:
             import numpy as np
 

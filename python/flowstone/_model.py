@@ -140,7 +140,8 @@ def pack(model: Model) -> Bundle:
         entry = model.session._native.export(folder)
         paths = (path for path in Path(folder).rglob("*") if path.is_file())
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-    return Bundle(files, entry, model.session._settings, model._default and model._default._parts)
+    default = model._default._parts if model._default else None
+    return Bundle(files, entry, model.session._settings, default)
 
 
 def unpack(bundle: Bundle) -> Model:

@@ -27,16 +27,19 @@ LOOPBACK = "127.0.0.1"
 def cluster() -> Iterator[None]:
     # Ray's socket paths must be short, which pytest's folders are not.
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as home:
-        # Without this file Ray asks cloud metadata services where it is, even with statistics off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         patch.setenv("HOME", home)
         patch.setenv("RAY_TMPDIR", home)
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         # Despite its name, this is what keeps Ray on the loopback address on any system.
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        # A busy machine needs longer than Serve's 5 seconds to start a proxy.
+        patch.setenv("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
         import ray
         from ray.cluster_utils import Cluster
 
+        # Even with the dashboard and statistics off, this process would ask cloud metadata services
+        # where it runs, and tell Ray's makers that statistics are off. Nothing here needs it.
+        patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
         nodes = Cluster()
         try:
             for _ in range(2):
