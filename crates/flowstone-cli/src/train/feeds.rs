@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use flowstone::{Attrs, DType, Model, NodeId, Output, PartialShape, Result, Signature, Tensor};
-use flowstone_graph::Operation;
+use flowstone_graph::{FunctionDef, Library, Operation};
 use flowstone_math::random::{Philox, Sampler};
 use flowstone_tensor::ensure;
 
@@ -84,6 +84,7 @@ impl Feeds {
                     wanted.name
                 );
                 let paths = Tensor::strings(if is_scalar { vec![] } else { vec![count] }, values)?;
+                replace_in_functions(model, tensor.node, &paths)?;
                 make_constant(model, tensor.node, paths)?;
                 feeds.paths.push(tensor.node);
                 continue;
@@ -169,6 +170,28 @@ impl Batches {
         }
         self.order[(position % rows) as usize]
     }
+}
+
+/// A one-shot iterator's function has its own copy of each constant that its dataset reads.
+fn replace_in_functions(model: &Model, constant: NodeId, new: &Tensor) -> Result<()> {
+    let mut graph = model.session().graph().write();
+    let Some(old) = graph[constant].attrs().value("value").cloned() else { return Ok(()) };
+    let mut library = Library::default();
+    for function in graph.library().functions() {
+        let mut function = FunctionDef::clone(function);
+        for node in function.nodes.iter_mut().filter(|node| node.attrs.value("value") == Some(&old))
+        {
+            node.attrs.set("value", new.clone());
+        }
+        library.add_function(function)?;
+    }
+    graph
+        .library()
+        .gradients()
+        .iter()
+        .for_each(|(function, gradient)| library.set_gradient(function, gradient));
+    *graph.library_mut() = library;
+    Ok(())
 }
 
 fn make_constant(model: &Model, id: NodeId, value: Tensor) -> Result<()> {

@@ -257,7 +257,18 @@ impl Job {
                 format!("The graph reads {path}; to replace that, pass --input {}=PATH", node.name)
             })
         };
-        let hints: Vec<_> = marked(&graph, &read).filter_map(baked_path).take(4).collect();
+        // A constant outside stands for its copy in a one-shot iterator's function.
+        let functions = marked(&graph, &read).flat_map(|(_, node)| node.attrs().functions());
+        let bodies = functions.filter_map(|function| graph.library().function(&function.name).ok());
+        let inside: Vec<_> = bodies
+            .flat_map(|body| &body.nodes)
+            .filter_map(|node| node.attrs.value("value"))
+            .collect();
+        let is_read = |(id, node): &(NodeId, &Node)| {
+            read[id.index()]
+                || node.attrs().value("value").is_some_and(|value| inside.contains(&value))
+        };
+        let hints: Vec<_> = graph.nodes().filter(is_read).filter_map(baked_path).take(4).collect();
         hints.into_iter().fold(error, Error::note)
     }
 }

@@ -72,21 +72,30 @@ pub fn record(prefix: &Path, max_to_keep: usize) -> Result<()> {
     let newest = file_name(&newest);
     let listed = read_state(folder)?.unwrap_or_default().all_model_checkpoint_paths;
     let listed = listed.iter().map(|path| file_name(path));
-    let mut names: Vec<_> =
-        listed.filter(|name| *name != newest && exists(&folder.join(name))).collect();
+    let (mut names, broken): (Vec<_>, Vec<_>) =
+        listed.filter(|name| *name != newest).partition(|name| exists(&folder.join(name)));
     names.push(newest);
     let surplus = if max_to_keep == 0 { 0 } else { names.len().saturating_sub(max_to_keep) };
     let (old, kept) = names.split_at(surplus);
     let line = |field, name: &str| format!("{field}: \"{}\"\n", name.as_bytes().escape_ascii());
-    let all: String = kept.iter().map(|name| line("all_model_checkpoint_paths", name)).collect();
-    let state = line("model_checkpoint_path", newest) + &all;
-    files::replace(&folder.join(STATE_FILE), |out| {
-        out.write_all(state.as_bytes()).map_err(write_failure)
-    })?;
+    let write_state = |names: &[&str]| {
+        let all: String =
+            names.iter().map(|name| line("all_model_checkpoint_paths", name)).collect();
+        let state = line("model_checkpoint_path", newest) + &all;
+        files::replace(&folder.join(STATE_FILE), |out| {
+            out.write_all(state.as_bytes()).map_err(write_failure)
+        })
+    };
     // The folder may also hold checkpoints that someone else made under another name.
     let stem = |name: &str| name.trim_end_matches(|c: char| c.is_ascii_digit()).to_owned();
-    let old = old.iter().filter(|name| !kept.contains(name) && stem(name) == stem(newest));
-    old.into_iter().try_for_each(|name| delete(folder, &folder.join(name)))
+    let is_doomed = |name: &&str| !kept.contains(name) && stem(name) == stem(newest);
+    let doomed: Vec<_> = broken.iter().chain(old).copied().filter(is_doomed).collect();
+    if !doomed.is_empty() {
+        // They stay listed until they are gone, so that the next call finishes what a crash began.
+        write_state(&[&doomed, kept].concat())?;
+        doomed.iter().try_for_each(|name| delete(folder, &folder.join(name)))?;
+    }
+    write_state(kept)
 }
 
 fn delete(folder: &Path, prefix: &Path) -> Result<()> {

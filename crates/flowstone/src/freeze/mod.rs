@@ -77,14 +77,7 @@ impl Model {
                 frozen.op("Identity").name(name).input(copy).finish()?
             });
         }
-        let is_table = |id: &NodeId| {
-            ["HashTable", "MutableHashTable"].iter().any(|op| source[*id].op().starts_with(op))
-        };
-        let tables =
-            source.nodes().map(|(id, _)| id).filter(|id| needed[id.index()]).filter(is_table);
-        let loads = tables
-            .map(|id| self.load_table(&mut frozen, id, places[&id.into()]))
-            .collect::<Result<Vec<_>>>()?;
+        let loads = self.load_tables(&mut frozen, &kept)?;
         if !loads.is_empty() {
             kept.push(frozen.op("NoOp").name(TABLE_INITIALIZER).after(loads).finish()?);
         }
@@ -102,6 +95,34 @@ impl Model {
             Ok(variable) => variable.read(),
             Err(_) => bail!(FailedPrecondition, "Attempting to use uninitialized value {variable}"),
         }
+    }
+
+    /// Adds a node that fills each table which `roots` need.
+    fn load_tables(&self, frozen: &mut Graph, roots: &[NodeId]) -> Result<Vec<NodeId>> {
+        let (def, mut seen, mut loads) =
+            (pruned(frozen, roots.to_vec()), BTreeSet::new(), Vec::new());
+        let is_table = |node: &&NodeDef| {
+            ["HashTable", "MutableHashTable"].iter().any(|op| node.op.starts_with(op))
+        };
+        for node in
+            def.nodes.iter().chain(def.functions.iter().flat_map(|f| &f.nodes)).filter(is_table)
+        {
+            let shared: &str = node.attrs.get("shared_name")?;
+            let twin = |graph: &mut Graph| graph.op(&node.op).attrs(&node.attrs).finish();
+            // A table that a function makes is found by its shared name, and any other by its node.
+            let pair = match shared {
+                "" => self.session().graph().read().find(&node.name).zip(frozen.find(&node.name)),
+                _ if seen.insert(shared) => {
+                    Some((twin(&mut self.session().graph().write())?, twin(frozen)?))
+                }
+                _ => None,
+            };
+            loads.extend(
+                pair.map(|(table, copy)| self.load_table(frozen, table, copy.into()))
+                    .transpose()?,
+            );
+        }
+        Ok(loads)
     }
 
     /// Adds a node that fills `copy` with the entries that `table` has now.
