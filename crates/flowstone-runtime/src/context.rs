@@ -8,7 +8,7 @@ use flowstone_tensor::{
 };
 
 use crate::kernel::NodeInfo;
-use crate::slot::{Slot, State};
+use crate::slot::{Slot, State, hand_on};
 use crate::{Step, Variable, Waiter};
 
 /// One call of a [`Kernel`](crate::Kernel).
@@ -92,7 +92,7 @@ impl<'a> Context<'a> {
     }
 
     /// An input as an owned tensor, without copying elements. Its last consumer gets it by move.
-    #[inline]
+    #[inline(always)]
     pub fn take_input(&mut self, index: usize) -> Tensor {
         self.slots[self.inputs[index] as usize].take()
     }
@@ -158,7 +158,7 @@ impl<'a> Context<'a> {
     }
 
     /// Sets an output; `INVALID_ARGUMENT` unless it has the type that the node declares.
-    #[inline]
+    #[inline(always)]
     pub fn set_output(&mut self, index: usize, value: Tensor) -> Result<()> {
         let (expected, actual) = (self.output_dtype(index), value.dtype());
         ensure!(actual == expected, "output {index} must be {expected}, but is {actual}");
@@ -205,12 +205,11 @@ impl<'a> Context<'a> {
     /// Passes an input on as it is, reference or not.
     #[inline]
     pub fn forward_ref(&mut self, input: usize, output: usize) {
-        let state = self.slots[self.inputs[input] as usize].state;
-        let value = self.take_input(input);
-        self.put(output, value, state);
+        let (from, to) = (self.inputs[input] as usize, self.first_output + output);
+        hand_on(self.slots, from, to, self.output_uses[output]);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn put(&mut self, index: usize, tensor: Tensor, state: State) {
         self.slots[self.first_output + index].set(tensor, state, self.output_uses[index]);
     }

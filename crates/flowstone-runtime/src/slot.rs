@@ -37,12 +37,12 @@ impl Slot {
     }
 
     /// The last reader gets the value by move, which is what lets buffers be forwarded.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self) -> Tensor {
         if self.uses == 1 { std::mem::take(&mut self.tensor) } else { self.tensor.clone() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set(&mut self, tensor: Tensor, state: State, uses: u32) {
         (self.state, self.uses) = (state, uses);
         if uses != 0 {
@@ -56,10 +56,10 @@ impl Slot {
     }
 
     /// Counts one read, and frees the value after the last.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn release(&mut self) {
-        if self.uses == 1 && !self.tensor.is_inline() {
-            self.tensor = Tensor::default();
+        if self.uses == 1 {
+            self.tensor.free_buffer();
         }
         self.uses = self.uses.saturating_sub(1);
     }
@@ -76,5 +76,18 @@ impl Slot {
     pub(crate) fn alias(&self) -> Result<Tensor> {
         let variable = self.tensor.item::<ResourceHandle>()?.get()?;
         Ok(Variant::new(Alias::new(variable)?).into())
+    }
+}
+
+/// Gives one slot's value and state to another that has been used up. It doesn't count the read.
+#[inline(always)]
+pub(crate) fn hand_on(slots: &mut [Slot], from: usize, to: usize, uses: u32) {
+    let [source, target] = slots.get_disjoint_mut([from, to]).expect("two slots of the frame");
+    (target.state, target.uses) = (source.state, uses);
+    match source.uses {
+        _ if uses == 0 || !source.has_value() => {}
+        // Straight from memory to memory: a move through the stack takes three times as long.
+        1 => std::mem::swap(&mut source.tensor, &mut target.tensor),
+        _ => target.tensor = source.tensor.clone(),
     }
 }

@@ -14,7 +14,8 @@ const SMALLEST: usize = 256;
 /// Blocks up to this size are kept per thread, and larger ones for the whole process.
 const LARGEST_LOCAL: usize = 16 << 10;
 const LOCAL_CLASSES: usize = class_index(LARGEST_LOCAL) + 1;
-const LOCAL_BLOCKS_PER_CLASS: usize = 16;
+/// A loop fills a list or a stack with thousands of small blocks, and frees them all at once.
+const LOCAL_BYTES_PER_CLASS: usize = 1 << 20;
 const SHARED_BYTES: usize = 64 << 20;
 const SHARED_BLOCKS: usize = 1024;
 
@@ -81,7 +82,7 @@ impl Block {
             // During thread exit the closure is dropped unrun, which frees the block.
             let _ = LOCAL.try_with(|local| {
                 let class = &mut local.borrow_mut()[class_index(self.size)];
-                if class.len() < LOCAL_BLOCKS_PER_CLASS {
+                if class.len() * self.size < LOCAL_BYTES_PER_CLASS {
                     class.push(self);
                 }
             });

@@ -12,15 +12,19 @@ const INLINE_RANK: usize = 4;
 #[derive(Clone)]
 pub struct Shape(Dims);
 
+// Whole words copy faster than a tag byte and a rank byte with padding between.
 #[derive(Clone)]
+#[repr(u32)]
 enum Dims {
-    Inline(u8, [usize; INLINE_RANK]),
+    Inline(u32, [usize; INLINE_RANK]),
     Heap(Vec<usize>),
 }
 
 impl Shape {
     /// The shape of a scalar.
     pub const SCALAR: Shape = Shape(Dims::Inline(0, [0; INLINE_RANK]));
+    /// The shape of an empty vector.
+    pub(crate) const EMPTY: Shape = Shape(Dims::Inline(1, [0; INLINE_RANK]));
     /// TensorFlow's limit on dimensions.
     pub const MAX_RANK: usize = 254;
 
@@ -62,8 +66,8 @@ impl Shape {
     #[inline]
     pub fn push(&mut self, dim: usize) {
         match &mut self.0 {
-            Dims::Inline(rank, dims) if usize::from(*rank) < INLINE_RANK => {
-                dims[usize::from(*rank)] = dim;
+            Dims::Inline(rank, dims) if (*rank as usize) < INLINE_RANK => {
+                dims[*rank as usize] = dim;
                 *rank += 1;
             }
             Dims::Inline(_, dims) => self.0 = Dims::Heap([&dims[..], &[dim]].concat()),
@@ -82,6 +86,7 @@ impl Shape {
     }
 
     /// This shape with another size on `axis`.
+    #[inline]
     pub fn with(&self, axis: usize, dim: usize) -> Shape {
         let mut shape = self.clone();
         shape[axis] = dim;
@@ -101,7 +106,7 @@ impl Deref for Shape {
     #[inline]
     fn deref(&self) -> &[usize] {
         match &self.0 {
-            Dims::Inline(rank, dims) => &dims[..usize::from(*rank).min(INLINE_RANK)],
+            Dims::Inline(rank, dims) => &dims[..(*rank as usize).min(INLINE_RANK)],
             Dims::Heap(dims) => dims,
         }
     }
@@ -111,7 +116,7 @@ impl DerefMut for Shape {
     #[inline]
     fn deref_mut(&mut self) -> &mut [usize] {
         match &mut self.0 {
-            Dims::Inline(rank, dims) => &mut dims[..usize::from(*rank).min(INLINE_RANK)],
+            Dims::Inline(rank, dims) => &mut dims[..(*rank as usize).min(INLINE_RANK)],
             Dims::Heap(dims) => dims,
         }
     }
@@ -136,7 +141,15 @@ impl FromIterator<usize> for Shape {
 impl From<&[usize]> for Shape {
     #[inline]
     fn from(dims: &[usize]) -> Shape {
-        dims.iter().copied().collect()
+        // Whole arrays stay in registers; pushing one size at a time stalls the copy that follows.
+        Shape(match *dims {
+            [] => Dims::Inline(0, [0; INLINE_RANK]),
+            [a] => Dims::Inline(1, [a, 0, 0, 0]),
+            [a, b] => Dims::Inline(2, [a, b, 0, 0]),
+            [a, b, c] => Dims::Inline(3, [a, b, c, 0]),
+            [a, b, c, d] => Dims::Inline(4, [a, b, c, d]),
+            _ => Dims::Heap(dims.to_vec()),
+        })
     }
 }
 

@@ -24,7 +24,7 @@ pub struct Tensor {
 impl Default for Tensor {
     #[inline]
     fn default() -> Tensor {
-        Tensor { inline: [0; 2], buffer: None, len: 0, shape: [0].into(), dtype: DType::F32 }
+        Tensor { inline: [0; 2], buffer: None, len: 0, shape: Shape::EMPTY, dtype: DType::F32 }
     }
 }
 
@@ -41,6 +41,7 @@ impl Tensor {
         Tensor::allocate(dtype, shape.into(), dtype == DType::Bool)
     }
 
+    #[inline]
     fn allocate(dtype: DType, shape: Shape, zeroed: bool) -> Result<Tensor> {
         let len = shape.elements()?;
         let bytes = len.saturating_mul(dtype.size());
@@ -215,10 +216,22 @@ impl Tensor {
         self.buffer.as_ref().is_none_or(Buffer::is_unique)
     }
 
-    /// Whether the elements are in the tensor itself, so that dropping it frees no buffer.
-    #[inline]
-    pub fn is_inline(&self) -> bool {
-        self.buffer.is_none()
+    /// Lets go of the buffer, if there is one, and is then empty.
+    #[inline(always)]
+    pub fn free_buffer(&mut self) {
+        if self.buffer.take().is_some() {
+            (self.len, self.shape) = (0, Shape::EMPTY);
+        }
+    }
+
+    /// Becomes a scalar, writing in place.
+    #[inline(always)]
+    pub fn set_scalar<T: Element>(&mut self, value: T) {
+        match self.buffer.is_none() && self.dtype == T::DTYPE && self.shape.is_empty() {
+            // SAFETY: a scalar without a buffer is a plain element, which fits inline.
+            true => unsafe { self.inline.as_mut_ptr().cast::<T>().write(value) },
+            false => *self = Tensor::scalar(value),
+        }
     }
 
     /// Equal for tensors that start at the same place in one buffer. Inline values have none.
@@ -248,11 +261,18 @@ impl Tensor {
     }
 
     /// The elements from `start` on, in `shape`, sharing this tensor's buffer.
+    #[inline]
     pub fn view(&self, start: usize, shape: impl Into<Shape>) -> Result<Tensor> {
         let shape = shape.into();
         let len = shape.elements()?;
         let fits = start <= self.len && len <= self.len - start;
         ensure!(fits, "{len} elements from {start} are outside a tensor of {}", self.len);
+        self.part(start, len, shape)
+    }
+
+    /// `shape` must have `len` elements, which must be within this tensor.
+    #[inline]
+    fn part(&self, start: usize, len: usize, shape: Shape) -> Result<Tensor> {
         let size = self.dtype.size();
         if len == 0 || (self.dtype.is_pod() && len * size <= INLINE_BYTES) {
             let mut small = Tensor::scratch(self.dtype, shape)?;
@@ -272,10 +292,12 @@ impl Tensor {
     }
 
     /// One entry of the first dimension, without that dimension, sharing this tensor's buffer.
+    #[inline]
     pub fn row(&self, index: usize) -> Result<Tensor> {
         match self.shape.split_first() {
             Some((&rows, rest)) if index < rows => {
-                self.view(index * rest.iter().product::<usize>(), rest)
+                let len = self.len / rows;
+                self.part(index * len, len, rest.into())
             }
             _ => Err(error!(InvalidArgument, "row {index} is outside shape {}", self.shape)),
         }
@@ -297,7 +319,17 @@ impl Tensor {
             source.len,
             self.len
         );
-        crate::dispatch!(self.dtype, cell, T => {
+        if self.dtype.is_pod() {
+            let size = self.dtype.size();
+            // SAFETY: both ranges were checked, the types agree, and `data_mut` makes the target
+            // ours alone, so they don't overlap.
+            unsafe {
+                let target = self.data_mut()?.add(to * size);
+                target.copy_from_nonoverlapping(source.data().add(from * size), count * size);
+            }
+            return Ok(());
+        }
+        crate::dispatch!(self.dtype, [Bytes, ResourceHandle, Variant], T => {
             self.cells_mut::<T>()?[to..][..count].clone_from_slice(&source.cells()?[from..][..count])
         });
         Ok(())

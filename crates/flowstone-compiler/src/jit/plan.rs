@@ -33,6 +33,8 @@ pub(super) struct Batch {
 
 pub(super) struct Hosted {
     pub(super) op: usize,
+    /// Whether it is a switch on the loop's test, which is known to be true by now.
+    pub(super) passes_test: bool,
     /// Outputs to copy to their cells, which must be scalars if they are live.
     pub(super) loads: Vec<(u32, DType)>,
     /// Slots whose liveness goes to the flag of this index.
@@ -205,10 +207,14 @@ impl Plan {
             operands.into_iter().zip(dtypes).for_each(|(slot, dtype)| self.load(slot, dtype));
             self.instructions.push(Instruction::Native(index));
         } else {
-            let batch = self.batch(sources());
+            let passes_test =
+                op.work == Work::Switch && lives.starts_with(&[Live::Never, Live::Always]);
+            let reads = if passes_test { 1 } else { usize::MAX };
+            let batch = self.batch(sources().take(reads));
             made_at = Some((batch, self.batches[batch].ops.len()));
             self.batches[batch].ops.push(Hosted {
                 op: index,
+                passes_test,
                 loads: Vec::new(),
                 probes: Vec::new(),
             });

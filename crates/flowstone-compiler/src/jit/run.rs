@@ -66,7 +66,12 @@ extern "C" fn callback(context: *mut c_void, batch: u64) -> u64 {
     batch.spills.iter().for_each(|&slot| spill(plan, cells, host, slot));
     for hosted in &batch.ops {
         let stop = hosted.op as u64 + 1;
-        match host.run(hosted.op) {
+        let outcome = if hosted.passes_test {
+            host.send_on(hosted.op).map(|()| true)
+        } else {
+            host.run(hosted.op)
+        };
+        match outcome {
             Ok(true) => {}
             outcome => {
                 *error = outcome.err();
@@ -94,14 +99,13 @@ fn spill(plan: &Plan, cells: &[u64], host: &mut Host<'_>, slot: u32) {
         live => live == Live::Always,
     };
     let bits = cells[slot as usize];
-    let value = || match plan[slot].dtype {
-        Some(DType::I32) => Tensor::scalar(bits as i32),
-        Some(DType::F32) => Tensor::scalar(f32::from_bits(bits as u32)),
-        Some(DType::I64) => Tensor::scalar(bits as i64),
-        Some(DType::F64) => Tensor::scalar(f64::from_bits(bits)),
-        _ => Tensor::scalar(bits as u8 != 0),
-    };
-    host.put(slot, live.then(value));
+    match plan[slot].dtype {
+        Some(DType::I32) => host.put(slot, bits as i32, live),
+        Some(DType::F32) => host.put(slot, f32::from_bits(bits as u32), live),
+        Some(DType::I64) => host.put(slot, bits as i64, live),
+        Some(DType::F64) => host.put(slot, f64::from_bits(bits), live),
+        _ => host.put(slot, bits as u8 != 0, live),
+    }
 }
 
 /// The cell for a tensor, if it is a scalar of this type.

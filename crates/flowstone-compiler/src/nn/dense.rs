@@ -64,8 +64,8 @@ impl Dense {
         else {
             return Ok(None);
         };
-        let (mut shape, columns) =
-            (rows.iter().chain(self.units.iter()).copied().collect(), self.columns());
+        let (mut shape, columns) = (Shape::from(rows), self.columns());
+        self.units.iter().for_each(|&size| shape.push(size));
         let Some(mut adding) = tail.resolve(operands, &mut shape, columns) else { return Ok(None) };
         let (rows, depth) = (rows.iter().product(), self.contracted.iter().product());
         let strides = if self.transposed { [1, depth] } else { [columns, 1] };

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::program::{Action, Op, Program};
 use super::shielded;
-use crate::slot::{Slot, State};
+use crate::slot::{Slot, State, hand_on};
 use crate::{Context, Kernel, Step, Waiter, Withdrawal};
 
 /// Ops on more elements than this take long enough that looking at the clock first costs nothing.
@@ -47,6 +47,7 @@ impl Activation {
         }
     }
 
+    #[inline]
     pub(super) fn is_done(&self) -> bool {
         self.waiting.is_empty()
     }
@@ -127,27 +128,27 @@ impl Activation {
     #[inline]
     pub(super) fn run(&mut self, program: &Program, index: usize, step: &Step) -> Result<()> {
         let op = &program.ops[index];
-        let states =
-            op.sources.iter().fold(0, |all, &slot| all | self.slots[slot as usize].state as u8);
+        let state = |all: u8, &slot: &u32| all | self.slots[slot as usize].state as u8;
+        let states = op.controls.iter().fold(op.inputs.iter().fold(0, state), state);
         let result = match &op.action {
+            Action::Kernel(kernel) if states == State::Live as u8 => {
+                self.check_time(program, op, step)?;
+                self.compute(&**kernel, op, index, &op.inputs, step)
+            }
             Action::Merge => self.merge(op, index),
             _ if states & State::Pending as u8 != 0 => {
                 self.defer(op, index);
                 Ok(())
             }
-            Action::Loop(body) => self.compute(body, op, index, op.inputs(), step),
+            Action::Loop(body) => self.compute(body, op, index, &op.inputs, step),
             Action::Trigger => {
                 self.slots[op.token as usize].state = State::Live;
                 Ok(())
             }
             _ if states & State::Dead as u8 != 0 => {
                 self.mark(op, State::Dead);
-                self.release(op.inputs());
+                self.release(&op.inputs);
                 Ok(())
-            }
-            Action::Kernel(kernel) if states == State::Live as u8 => {
-                self.check_time(program, op, step)?;
-                self.compute(&**kernel, op, index, op.inputs(), step)
             }
             Action::Kernel(kernel) => {
                 self.check_time(program, op, step)?;
@@ -168,7 +169,7 @@ impl Activation {
     #[inline]
     fn check_time(&self, program: &Program, op: &Op, step: &Step) -> Result<()> {
         let large = op
-            .sources
+            .inputs
             .first()
             .is_some_and(|&slot| self.slots[slot as usize].tensor.len() > WORTH_A_CHECK);
         if large && (program.is_loop || !step.has_committed()) { step.check() } else { Ok(()) }
@@ -188,7 +189,7 @@ impl Activation {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn compute(
         &mut self,
         kernel: &dyn Kernel,
@@ -218,6 +219,7 @@ impl Activation {
     }
 
     /// Reads the V1 variables that a kernel wants as values, at the last moment.
+    #[inline(never)]
     fn compute_on_variables(
         &mut self,
         kernel: &dyn Kernel,
@@ -226,7 +228,7 @@ impl Activation {
         step: &Step,
     ) -> Result<()> {
         let is_variable = |&slot: &u32| self.slots[slot as usize].state != State::Live;
-        if op.forwards && op.inputs().iter().any(is_variable) {
+        if op.forwards && op.inputs.iter().any(is_variable) {
             if op.node.operation.op() == "IdentityN" && op.node.name.contains("_variable_copy") {
                 step.record_launch();
             }
@@ -234,7 +236,7 @@ impl Activation {
             self.finish(op);
             return Ok(());
         }
-        let mut inputs = SmallVec::<[u32; 8]>::from_slice(op.inputs());
+        let mut inputs = SmallVec::<[u32; 8]>::from_slice(&op.inputs);
         let slot_count = self.slots.len();
         for (input, edge) in inputs.iter_mut().zip(op.node.operation.input_types()) {
             let slot = &self.slots[*input as usize];
@@ -250,22 +252,31 @@ impl Activation {
     }
 
     /// Moves an input to an output. A reference that loses its type goes on as an alias.
-    #[inline]
+    #[inline(always)]
     fn pass(&mut self, op: &Op, input: usize, output: usize) -> Result<()> {
-        let source = &mut self.slots[op.sources[input] as usize];
-        let (tensor, state) = match source.state {
+        let (from, to) = (op.inputs[input] as usize, op.first_output as usize + output);
+        match self.slots[from].state {
             State::Ref if !op.node.operation.output_types()[output].is_ref => {
-                (source.alias()?, State::Alias)
+                let alias = self.slots[from].alias()?;
+                self.slots[to].set(alias, State::Alias, op.output_uses[output]);
             }
-            state => (source.take(), state),
-        };
-        self.slots[op.first_output as usize + output].set(tensor, state, op.output_uses[output]);
+            _ => hand_on(&mut self.slots, from, to, op.output_uses[output]),
+        }
+        Ok(())
+    }
+
+    /// Runs a live switch whose way is known.
+    #[inline(always)]
+    pub(super) fn send(&mut self, op: &Op, way: usize) -> Result<()> {
+        self.mark(op, State::Dead);
+        self.pass(op, 0, way)?;
+        self.finish(op);
         Ok(())
     }
 
     #[inline]
     fn switch(&mut self, op: &Op) -> Result<()> {
-        let slot = &self.slots[op.sources[1] as usize];
+        let slot = &self.slots[op.inputs[1] as usize];
         let selector =
             if slot.state == State::Live { &slot.tensor } else { &slot.read_variable()? };
         ensure!(
@@ -278,21 +289,17 @@ impl Activation {
             DType::Bool => usize::from(*selector.item::<bool>()?),
             _ => usize::try_from(*selector.item::<i32>()?).unwrap_or(last),
         };
-        self.mark(op, State::Dead);
-        self.pass(op, 0, way.min(last))?;
-        self.finish(op);
-        Ok(())
+        self.send(op, way.min(last))
     }
 
+    #[inline(never)]
     fn merge(&mut self, op: &Op, index: usize) -> Result<()> {
         let state = |&slot: &u32| self.slots[slot as usize].state;
         let pending = |slots: &[u32]| slots.iter().any(|slot| state(slot) == State::Pending);
-        let live = op
-            .inputs()
-            .iter()
-            .position(|slot| !matches!(state(slot), State::Dead | State::Pending));
-        let early = pending(op.inputs());
-        if pending(op.controls()) || (early && live.is_none()) {
+        let live =
+            op.inputs.iter().position(|slot| !matches!(state(slot), State::Dead | State::Pending));
+        let early = pending(&op.inputs);
+        if pending(&op.controls) || (early && live.is_none()) {
             self.defer(op, index);
             return Ok(());
         }
@@ -300,16 +307,14 @@ impl Activation {
         match live {
             Some(input) => {
                 self.pass(op, input, 0)?;
-                self.slots[op.first_output as usize + 1].set(
-                    Tensor::scalar(input as i32),
-                    State::Live,
-                    op.output_uses[1],
-                );
+                let index = &mut self.slots[op.first_output as usize + 1];
+                index.tensor.set_scalar(input as i32);
+                (index.state, index.uses) = (State::Live, op.output_uses[1]);
                 self.slots[op.token as usize].state = State::Live;
             }
             None => self.mark(op, State::Dead),
         }
-        self.release(op.inputs());
+        self.release(&op.inputs);
         Ok(())
     }
 
@@ -320,14 +325,18 @@ impl Activation {
     }
 
     /// Gives an op's outputs and its token a state that has no value.
-    #[inline]
+    #[inline(always)]
     fn mark(&mut self, op: &Op, state: State) {
-        let outputs = &mut self.slots[op.first_output as usize..][..op.output_uses.len()];
-        outputs.iter_mut().for_each(|slot| slot.state = state);
+        match &mut self.slots[op.first_output as usize..][..op.output_uses.len()] {
+            // The general loop is unrolled, and its preamble costs more than these.
+            [only] => only.state = state,
+            [first, second] => (first.state, second.state) = (state, state),
+            outputs => outputs.iter_mut().for_each(|slot| slot.state = state),
+        }
         self.slots[op.token as usize].state = state;
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, op: &Op) -> Result<()> {
         let outputs = self.slots[op.first_output as usize..].iter().zip(&op.output_uses);
         for (position, (slot, &uses)) in outputs.enumerate() {
@@ -339,13 +348,13 @@ impl Activation {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, op: &Op) {
         self.slots[op.token as usize].state = State::Live;
-        self.release(op.inputs());
+        self.release(&op.inputs);
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, inputs: &[u32]) {
         inputs.iter().for_each(|&slot| self.slots[slot as usize].release());
     }

@@ -413,12 +413,11 @@ impl<'a> Layout<'a> {
 
     fn add_op(&mut self, id: NodeId) -> Result<Place> {
         let (assembler, node) = (self.assembler, &self.assembler.flow[id]);
-        let mut sources: Vec<_> = node.inputs.iter().map(|&input| self.read(input)).collect();
+        let mut inputs: Vec<_> = node.inputs.iter().map(|&input| self.read(input)).collect();
         if let Role::Constant(_) = node.role {
-            sources.push(self.pin(node));
+            inputs.push(self.pin(node));
         }
-        let input_count = sources.len() as u32;
-        sources.extend(node.controls.iter().map(|&control| self.place(control).token));
+        let controls = node.controls.iter().map(|&control| self.place(control).token).collect();
         let outputs = assembler.output_counts[id.index()];
         let first = self.allocate(outputs);
         let token = if assembler.awaited[id.index()] { self.allocate(1) } else { UNREAD };
@@ -426,8 +425,8 @@ impl<'a> Layout<'a> {
             assembler.flow.registry().lowering(node).filter(|_| matches!(node.role, Role::Kernel));
         self.program.ops.push(Op {
             action: assembler.action(id)?,
-            sources: sources.into(),
-            input_count,
+            inputs: inputs.into(),
+            controls,
             first_output: first,
             output_uses: vec![0; outputs].into(),
             token,
@@ -450,8 +449,8 @@ impl<'a> Layout<'a> {
         });
         self.program.ops.push(Op {
             action: Action::Loop(body),
-            sources: members.enters.iter().map(|id| self.crossing[id]).collect(),
-            input_count: members.enters.len() as u32,
+            inputs: members.enters.iter().map(|id| self.crossing[id]).collect(),
+            controls: [].into(),
             first_output,
             output_uses: vec![0; members.exits.len()].into(),
             token: UNREAD,

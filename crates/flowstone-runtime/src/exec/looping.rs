@@ -10,7 +10,7 @@ use super::activation::Activation;
 use super::drive::{describe_nested, with_notes};
 use super::native::{Stop, Tiers};
 use super::program::{Port, Program};
-use crate::slot::{Slot, State};
+use crate::slot::{Slot, State, hand_on};
 use crate::{Context, Kernel, Step, Waiter, Withdrawal};
 
 /// After this many iterations a loop lets the rest of the run go on: it may be polling for it.
@@ -102,10 +102,8 @@ impl Loop {
     #[inline]
     pub(super) fn carry(&self, index: usize, iteration: &mut Activation) {
         let (from, port) = self.carries[index];
-        let source = &mut iteration.slots[from as usize];
-        let value = port.fill(source);
-        source.release();
-        iteration.slots[port.slot as usize] = value;
+        hand_on(&mut iteration.slots, from as usize, port.slot as usize, port.uses);
+        iteration.slots[from as usize].release();
     }
 
     /// Makes a finished iteration the start of the next.

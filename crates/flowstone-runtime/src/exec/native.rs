@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use flowstone_tensor::{DType, Result, Tensor};
+use flowstone_tensor::{DType, Element, Result, Tensor};
 
 use super::activation::Activation;
 use super::looping::Loop;
@@ -112,14 +112,19 @@ impl Host<'_> {
         self.iteration.slots[slot as usize].has_value()
     }
 
-    /// Gives a slot a value that any number of ops may read, or makes it dead.
-    #[inline]
-    pub fn put(&mut self, slot: u32, value: Option<Tensor>) {
+    /// Gives a slot a scalar that any number of ops may read, or makes it dead.
+    #[inline(always)]
+    pub fn put<T: Element>(&mut self, slot: u32, value: T, is_live: bool) {
         let slot = &mut self.iteration.slots[slot as usize];
-        match value {
-            Some(value) => *slot = Slot::live(value, 0),
-            None => slot.state = State::Dead,
-        }
+        slot.tensor.set_scalar(value);
+        (slot.state, slot.uses) = (if is_live { State::Live } else { State::Dead }, 0);
+    }
+
+    /// Runs a switch that is live and whose selector is true.
+    #[inline]
+    pub fn send_on(&mut self, op: usize) -> Result<()> {
+        let op = &self.of.body.ops[op];
+        self.iteration.send(op, 1).map_err(|error| error.at_node(&op.node.name))
     }
 
     /// Runs an op. It is false if the op has to wait, and native code must stop after it.
@@ -228,8 +233,8 @@ fn view(op: &Op) -> OpView {
     };
     OpView {
         work,
-        inputs: op.inputs().to_vec(),
-        controls: op.controls().to_vec(),
+        inputs: op.inputs.to_vec(),
+        controls: op.controls.to_vec(),
         outputs: op.first_output..op.first_output + op.output_uses.len() as u32,
         token: Some(op.token).filter(|&token| token != super::program::UNREAD),
         dtype: operation.output_types().first().map(|edge| edge.dtype),

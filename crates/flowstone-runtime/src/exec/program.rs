@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use flowstone_tensor::{Error, Tensor};
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
 use super::looping::Loop;
 use crate::Kernel;
@@ -28,29 +27,16 @@ pub(super) enum Action {
 
 pub(super) struct Op {
     pub(super) action: Action,
-    /// The slots of its data inputs, then those of its control inputs.
-    pub(super) sources: SmallVec<[u32; 4]>,
-    pub(super) input_count: u32,
+    pub(super) inputs: Box<[u32]>,
+    pub(super) controls: Box<[u32]>,
     pub(super) first_output: u32,
-    pub(super) output_uses: SmallVec<[u32; 4]>,
+    pub(super) output_uses: Box<[u32]>,
     /// The slot whose state its control successors read.
     pub(super) token: u32,
     /// Whether each output is the input at its position, and so shares a V1 variable's storage.
     pub(super) forwards: bool,
     pub(super) element: Option<ElementOp>,
     pub(super) node: NodeInfo,
-}
-
-impl Op {
-    #[inline]
-    pub(super) fn inputs(&self) -> &[u32] {
-        &self.sources[..self.input_count as usize]
-    }
-
-    #[inline]
-    pub(super) fn controls(&self) -> &[u32] {
-        &self.sources[self.input_count as usize..]
-    }
 }
 
 /// A slot that is filled from outside its frame, and how many reads it gets.
