@@ -19,7 +19,9 @@ LINES = 500
 
 
 def batches() -> list[tf.Tensor]:
-    _, line = tf.TextLineReader().read(tf.train.string_input_producer(tf.constant([DATA], name="data"), name="files"))
+    _, line = tf.TextLineReader().read(
+        tf.train.string_input_producer(tf.constant([DATA], name="data"), name="files")
+    )
     columns: list[tf.Tensor] = tf.train.shuffle_batch(
         tf.decode_csv(line, [[0]] * 3), 32, capacity=256, min_after_dequeue=64, name="examples"
     )
@@ -51,7 +53,9 @@ def main() -> None:
     tf.disable_v2_behavior()
     tf.set_random_seed(0)
     a, b, total = batches()
-    guess = logits(*(tf.placeholder_with_default(x, [None], name) for x, name in ((a, "a"), (b, "b"))))
+    guess = logits(
+        *(tf.placeholder_with_default(x, [None], name) for x, name in ((a, "a"), (b, "b")))
+    )
     digits = tf.bitwise.left_shift(tf.cast(guess > 0, tf.int32), tf.range(BITS)[:, None])
     right = tf.equal(tf.reduce_sum(digits, 0, name="sum"), total)
     tf.summary.scalar("accuracy", tf.reduce_mean(tf.cast(right, tf.float32)))
