@@ -1,7 +1,7 @@
 //! FIFO, padding, shuffling and priority queues.
 
 mod handle;
-#[cfg(all(test, feature = "loom"))]
+#[cfg(test)]
 mod interleavings;
 mod protocol;
 mod spec;
