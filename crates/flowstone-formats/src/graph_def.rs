@@ -152,24 +152,14 @@ impl Reader {
     }
 
     fn attr_def(&mut self, proto: op_def::AttrDef) -> Result<AttrDef> {
-        let item = proto.r#type.strip_prefix("list(").and_then(|rest| rest.strip_suffix(')'));
-        let kind = match item.unwrap_or(&proto.r#type) {
-            "string" => AttrKind::String,
-            "int" => AttrKind::Int,
-            "float" => AttrKind::Float,
-            "bool" => AttrKind::Bool,
-            "type" => AttrKind::Type,
-            "shape" => AttrKind::Shape,
-            "tensor" => AttrKind::Tensor,
-            "func" => AttrKind::Func,
-            other => {
-                bail!(InvalidArgument, "attribute '{}' has unknown type '{other}'", proto.name)
-            }
+        let op_def::AttrDef { name, r#type, .. } = &proto;
+        let Some((kind, is_list)) = AttrKind::parse(r#type) else {
+            bail!(InvalidArgument, "attribute '{name}' has unknown type '{type}'");
         };
         Ok(AttrDef {
             name: proto.name,
             kind,
-            is_list: item.is_some(),
+            is_list,
             default: proto.default_value.map(|value| self.attr(Some(value))).transpose()?,
             allowed: self.attr(proto.allowed_values)?.items().to_vec(),
             minimum: proto.has_minimum.then_some(proto.minimum),

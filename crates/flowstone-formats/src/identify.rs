@@ -20,6 +20,18 @@ pub enum Message {
     CheckpointState,
 }
 
+impl Message {
+    /// TensorFlow's name for it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Message::GraphDef => "GraphDef",
+            Message::MetaGraphDef => "MetaGraphDef",
+            Message::SavedModel => "SavedModel",
+            Message::CheckpointState => "CheckpointState",
+        }
+    }
+}
+
 /// How a model's file is to be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Contents {

@@ -121,6 +121,17 @@ fn tags_pick_a_graph_and_assets_stay_in_its_folder() -> Result<()> {
 }
 
 #[test]
+fn a_saved_model_without_its_variables_says_so() -> Result<()> {
+    let (folder, root) = (tempfile::tempdir().unwrap(), env!("CARGO_MANIFEST_DIR"));
+    let graph = format!("{root}/../../examples/digits/model/saved_model.pb");
+    fs::copy(graph, folder.path().join("saved_model.pb")).unwrap();
+    let image = Tensor::filled([1, 8, 8, 1], 0u8)?;
+    let error = Model::load(folder.path())?.run([("image", image)], &["digit"]).unwrap_err();
+    assert!(error.message().contains("variables/variables.index is missing"), "{error}");
+    Ok(())
+}
+
+#[test]
 fn a_cut_file_never_loads_as_if_whole() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     write_saved_model(folder.path(), &[("serve", "a")])?;

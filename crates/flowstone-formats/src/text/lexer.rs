@@ -18,7 +18,7 @@ impl<'a> Lexer<'a> {
     pub(super) fn peek(&mut self) -> Option<u8> {
         loop {
             match *self.text.get(self.at)? {
-                b'#' => self.take_while(usize::MAX, |byte| byte != b'\n'),
+                b'#' => self.take_while(usize::MAX, |byte| !b"\r\n".contains(&byte)),
                 space if space.is_ascii_whitespace() => self.take_while(1, |_| true),
                 first => return Some(first),
             };

@@ -223,7 +223,8 @@ mod tests {
 
     #[test]
     fn reads_every_spelling_of_a_value() {
-        let text = "\u{feff}# note\r\nf: [1.5f, -inf, 1e-1], i: -0x10; i: 010 b: t type: 3
+        let text =
+            "\u{feff}# note\r\n# old Mac\rf: [1.5f, -inf, 1e-1], i: -0x10; i: 010 b: t type: 3
             type: DT_HALF s: 'a\\n\\101' \"\\x41\\u00e9\" shape: < dim { name: 'n' size: 2 } >";
         let binary = to_binary("AttrValue.ListValue", text.as_bytes()).unwrap();
         let list: proto::attr_value::ListValue = decode_message(binary).unwrap();

@@ -49,18 +49,23 @@ impl ModelFiles {
         &self.location.file
     }
 
-    /// What kind of model it is, for people.
+    /// `GraphDef`, `MetaGraphDef` or `SavedModel`.
     pub fn kind(&self) -> &'static str {
-        match self.location.contents.message {
-            Message::SavedModel => "SavedModel",
-            Message::MetaGraphDef => "MetaGraph",
-            Message::GraphDef | Message::CheckpointState => "GraphDef",
-        }
+        self.location.contents.message.name()
     }
 
     /// The prefix of the checkpoint that holds the variables.
     pub fn checkpoint(&self) -> Option<&Path> {
         self.location.checkpoint.as_deref()
+    }
+
+    /// What to tell someone whose variables have no value.
+    pub(super) fn lack_of_checkpoint(&self) -> String {
+        let advice = match self.location.contents.message {
+            Message::SavedModel => "variables/variables.index is missing; copy the whole folder",
+            _ => "put one beside it, or name one with --checkpoint",
+        };
+        format!("No checkpoint was found for {}: {advice}.", self.file().display())
     }
 
     /// The folders that belong to the model, which its graph may read.
@@ -108,7 +113,7 @@ impl ModelFiles {
 
     fn binary(&self) -> Result<Bytes> {
         let bytes = files::read(self.file())?;
-        let message = if self.kind() == "MetaGraph" { "MetaGraphDef" } else { self.kind() };
+        let message = self.location.contents.message.name();
         if self.location.contents.is_text { text::to_binary(message, &bytes) } else { Ok(bytes) }
     }
 
@@ -184,7 +189,10 @@ impl ModelFiles {
             targets.push("init_all_tables");
         }
         let run = |targets: &[&str]| self.run(session, meta, None, targets, options).err();
-        if self.kind() == "SavedModel" || targets.is_empty() || run(&targets).is_none() {
+        if self.location.contents.message == Message::SavedModel
+            || targets.is_empty()
+            || run(&targets).is_none()
+        {
             return vec![];
         }
         targets.chunks(1).filter_map(run).collect()

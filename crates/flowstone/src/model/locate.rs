@@ -78,7 +78,8 @@ fn complete(prefix: &Path) -> Result<Option<PathBuf>> {
 
 fn of_checkpoint(prefix: &Path) -> Result<Location> {
     // A sharded V1 checkpoint goes by a pattern.
-    let unsharded = checkpoint::prefix_of(prefix).filter(|_| prefix.to_string_lossy().contains('?'));
+    let unsharded =
+        checkpoint::prefix_of(prefix).filter(|_| prefix.to_string_lossy().contains('?'));
     let prefix = unsharded.as_deref().unwrap_or(prefix);
     let meta = with_suffix(prefix, ".meta");
     let folder = folder_of(&meta);
@@ -241,7 +242,7 @@ mod tests {
             ("m.meta m-9.index checkpoint", "m.meta", "m.meta m-9"),
             ("graph.pbtxt m-9.index checkpoint", "", "graph.pbtxt m-9"),
             ("m.meta m-00000-of-00001", "m-00000-of-00001", "m.meta m"),
-("frozen.PB labels.pbtxt", "", "frozen.PB "),
+            ("frozen.PB labels.pbtxt", "", "frozen.PB "),
             ("a.pb b.pb", "", "name one of a.pb, b.pb"),
             ("m.index m.data-00000-of-00001", "", "weights but no graph"),
             ("m.meta m.data-00000-of-00001", "m", "m.index is missing"),

@@ -107,18 +107,16 @@ impl Model {
     pub fn initialize(&mut self, options: &RunOptions) -> Result<()> {
         let mut options = options.clone();
         options.sole_user = true;
-        self.files.initialize(&self.session, &self.meta, &options)?;
+        if self.meta.saver.is_some() && self.checkpoint().is_none() {
+            self.unprepared.push(self.files.lack_of_checkpoint());
+        }
+        let loaded = self.files.initialize(&self.session, &self.meta, &options);
+        loaded.map_err(|error| self.explain(error))?;
         for failure in self.files.initialize_locals(&self.session, &self.meta, &options) {
             if matches!(failure.code(), Code::Cancelled | Code::DeadlineExceeded) {
                 return Err(failure);
             }
             self.unprepared.push(format!("An initialiser failed as the model loaded: {failure}"));
-        }
-        if self.meta.saver.is_some() && self.checkpoint().is_none() {
-            self.unprepared.push(format!(
-                "No checkpoint was found for {}. Put one beside it, or name one with --checkpoint.",
-                self.files.file().display()
-            ));
         }
         Ok(())
     }
