@@ -77,7 +77,7 @@ impl Codec for Tensor {
         // Zeros are left untouched, so their pages are never committed.
         if !listed.is_empty() && listed.row(listed.len() - 1)? != Tensor::zeros(dtype, [])? {
             flowstone_tensor::dispatch!(dtype, cell, T => {
-                let last = listed.cells::<T>()?[listed.len() - 1].clone();
+                let last = T::clone(&listed.cells()?[listed.len() - 1]);
                 tensor.cells_mut::<T>()?[listed.len()..].fill(last);
             });
         }

@@ -51,7 +51,7 @@ fn reshaped(input: &Shape, sizes: &[i64]) -> Result<Shape> {
         // Where both shapes have zeros, the free size follows from the other sizes.
         let non_zero = |dims: &Shape| dims.iter().filter(|&&dim| dim != 0).product::<usize>();
         shape[axis] =
-            if requested == 0 { non_zero(input) / non_zero(&shape) } else { available / requested };
+            available.checked_div(requested).unwrap_or_else(|| non_zero(input) / non_zero(&shape));
         requested *= shape[axis];
     }
     ensure!(

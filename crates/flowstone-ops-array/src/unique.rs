@@ -39,7 +39,9 @@ fn first_equal_element(parts: &[&Tensor]) -> Result<Vec<usize>> {
                 part.to_f64s()?.iter().map(|x| (!x.is_nan()).then_some((x + 0.0).to_bits())),
             );
         } else {
-            dispatch!(dtype.cell(), [u8, u16, u32, u64, bool], T => keys.extend(part.cells::<T>()?.iter().map(|&x| Some(u64::from(x)))));
+            dispatch!(dtype.cell(), [u8, u16, u32, u64, bool], T => {
+                keys.extend(part.cells::<T>()?.iter().map(|&x| Some(<u64 as From<T>>::from(x))))
+            });
         }
     }
     Ok(first_equal(&mut keys.into_iter()))

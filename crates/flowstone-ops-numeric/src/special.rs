@@ -8,9 +8,10 @@ use crate::map::{SCALAR_COST, costly, vectorised};
 use crate::prelude::*;
 use crate::zip;
 
-type Named<F> = (&'static str, F);
+type OfOne = fn(f64) -> f64;
+type OfTwo = fn(f64, f64) -> f64;
 
-const OF_ONE: &[Named<fn(f64) -> f64>] = &[
+const OF_ONE: &[(&str, OfOne)] = &[
     ("Erf", libm::erf),
     ("Erfc", libm::erfc),
     ("Erfinv", erfinv),
@@ -36,7 +37,7 @@ const OF_ONE: &[Named<fn(f64) -> f64>] = &[
     ("Spence", spence),
 ];
 
-const OF_TWO: &[Named<fn(f64, f64) -> f64>] = &[
+const OF_TWO: &[(&str, OfTwo)] = &[
     ("Igamma", igamma),
     ("Igammac", igammac),
     ("IgammaGradA", igamma_grad_a),

@@ -24,13 +24,15 @@ pub type SharedGraph = Arc<RwLock<Graph>>;
 #[derive(Clone)]
 pub struct Session(Arc<Shared>);
 
+type SingleOp = (Arc<Operation>, Arc<Routine>);
+
 struct Shared {
     graph: SharedGraph,
     engine: Arc<Engine>,
     /// By the hash of their requests, which needs no allocation.
     plans: RwLock<FxHashMap<u64, Arc<Plan>>>,
     /// Single ops by name. As in TensorFlow, equal ops share a kernel and so its random stream.
-    eager: Mutex<FxHashMap<String, Vec<(Arc<Operation>, Arc<Routine>)>>>,
+    eager: Mutex<FxHashMap<String, Vec<SingleOp>>>,
 }
 
 impl Drop for Shared {

@@ -9,16 +9,16 @@
 
 #![forbid(unsafe_code)]
 
-mod dataflow;
 mod coordinator;
+mod dataflow;
 mod freeze;
 mod gradients;
 mod model;
 mod queue;
 mod session;
 
-pub use dataflow::{Dataflow, QueueOrder};
 pub use coordinator::{Coordinator, QueueRunner};
+pub use dataflow::{Dataflow, QueueOrder};
 pub use flowstone_graph::{AttrValue, Attrs, Graph, Node, NodeBuilder, NodeId, Output};
 pub use flowstone_runtime::gradient::{Backward, Term};
 pub use flowstone_runtime::{

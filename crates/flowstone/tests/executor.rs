@@ -114,6 +114,28 @@ fn an_identity_of_a_v1_variable_sees_a_later_write_and_a_snapshot_does_not() -> 
 }
 
 #[test]
+fn a_staging_marker_is_timed_and_a_ref_identity_stays_a_reference() -> Result<()> {
+    let mut graph = Graph::new();
+    let variable = graph
+        .op("VariableV2")
+        .attr("dtype", DType::I32)
+        .attr("shape", PartialShape::from([]))
+        .output()?;
+    let same = graph.apply("RefIdentity", &[variable])?;
+    let (assigned, one) = (with(&mut graph, "Assign", same, 5)?, graph.constant(1)?);
+    let mut fetches = vec![variable];
+    for (name, input) in [("a_variable_copy", assigned), ("b_variable_copy", one), ("plain", one)] {
+        fetches.push(graph.op("IdentityN").name(name).input_list([input]).output()?);
+    }
+    for session in sessions(&graph) {
+        assert_eq!(run(&session, &[], &fetches)?, [5, 5, 1, 1].map(Tensor::from));
+        assert_eq!(session.metrics().launches, 2);
+        assert!(session.metrics().launch_latency > Duration::ZERO);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_plan_follows_a_variable_that_it_had_made_a_constant() -> Result<()> {
     let mut graph = Graph::new();
     let (handle, init) = variable(&mut graph, [1f32, 2.0])?;

@@ -75,9 +75,7 @@ pub(super) fn page(model: &Model, report: &Report) -> String {
 fn described(attrs: &Attrs) -> BTreeMap<&str, String> {
     let public = attrs.iter().filter(|(name, _)| !name.starts_with('_'));
     public
-        .map(|(name, value)| {
-            (name, text(value).chars().take(MAX_ATTRIBUTE_LETTERS).collect())
-        })
+        .map(|(name, value)| (name, text(value).chars().take(MAX_ATTRIBUTE_LETTERS).collect()))
         .collect()
 }
 
@@ -92,6 +90,8 @@ fn text(value: &AttrValue) -> String {
         AttrValue::Tensor(tensor) => format!("{tensor:?}"),
         AttrValue::Func(function) => function.name.clone(),
         AttrValue::Placeholder(name) => format!("${name}"),
-        AttrValue::List(items) => format!("[{}]", Vec::from_iter(items.iter().map(text)).join(", ")),
+        AttrValue::List(items) => {
+            format!("[{}]", Vec::from_iter(items.iter().map(text)).join(", "))
+        }
     }
 }

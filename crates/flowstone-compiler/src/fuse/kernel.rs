@@ -150,12 +150,15 @@ fn from_mask(mask: &Tensor) -> Result<Tensor> {
     convert(mask, |bits: &f32| bits.to_bits() != 0)
 }
 
+/// An input's register and whether this is its last read; a constant has none.
+type Read = Option<(usize, bool)>;
+
 /// Runs a region through its members' own kernels, which also give its errors their wording and
 /// their nodes' names.
 struct Fallback {
-    /// Each task, and for each of its inputs the register and whether this is its last read. The
-    /// first registers hold the region's inputs, and each task appends its outputs.
-    tasks: Vec<(Task, Vec<Option<(usize, bool)>>)>,
+    /// Each task with its inputs. The first registers hold the region's inputs, and each task
+    /// appends its outputs.
+    tasks: Vec<(Task, Vec<Read>)>,
     results: Vec<usize>,
 }
 

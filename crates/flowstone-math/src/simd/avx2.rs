@@ -82,7 +82,11 @@ impl Vector for Avx2 {
         // SAFETY: lanes outside the mask are not written.
         unsafe {
             // A masked store takes tens of cycles on AMD's processors.
-            if len == Self::LANES { self.write(to) } else { _mm256_maskstore_ps(to, Self::first(len), self.0) }
+            if len == Self::LANES {
+                self.write(to)
+            } else {
+                _mm256_maskstore_ps(to, Self::first(len), self.0)
+            }
         }
     }
 

@@ -13,9 +13,12 @@ pub(super) struct Filter {
     taps: Vec<(usize, f32)>,
 }
 
+/// Positions in the input, and their weights.
+type Taps = Vec<(usize, f32)>;
+
 impl Filter {
     /// A filter of `len` outputs, for each of which `add_taps` appends its taps.
-    pub(super) fn new(len: usize, add_taps: &dyn Fn(usize, &mut Vec<(usize, f32)>)) -> Filter {
+    pub(super) fn new(len: usize, add_taps: &dyn Fn(usize, &mut Taps)) -> Filter {
         let mut filter = Filter { starts: vec![0], taps: Vec::new() };
         for output in 0..len {
             add_taps(output, &mut filter.taps);

@@ -3,7 +3,7 @@
 use std::task::Poll;
 use std::time::Instant;
 
-use flowstone_tensor::{DType, Result, Tensor, bail, ensure};
+use flowstone_tensor::{DType, Result, bail, ensure};
 use smallvec::SmallVec;
 
 use super::program::{Action, Op, Program};

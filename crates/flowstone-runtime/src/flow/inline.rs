@@ -48,13 +48,16 @@ pub(super) struct Inlined {
     pub(super) effects: Vec<NodeId>,
 }
 
+/// An op's name, and the types of its inputs and outputs.
+type Signature = (&'static str, Vec<DType>, Vec<DType>);
+
 pub(super) struct Inliner {
     pub(super) flow: Flow,
     /// Nodes whose work is in functions, still to be expanded.
     pending: Vec<(NodeId, Rc<Scope>)>,
     /// For each expanded node, what stands for its outputs.
     outputs: FxHashMap<NodeId, Vec<Output>>,
-    operations: FxHashMap<(&'static str, Vec<DType>, Vec<DType>), Arc<Operation>>,
+    operations: FxHashMap<Signature, Arc<Operation>>,
     inlined_nodes: usize,
 }
 

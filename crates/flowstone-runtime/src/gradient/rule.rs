@@ -29,9 +29,12 @@ pub struct Backward {
     scope: String,
     pass_id: String,
     graph: RefCell<Graph>,
-    built: RefCell<FxHashMap<(String, Vec<Output>), Vec<(Attrs, Output)>>>,
+    built: RefCell<Built>,
     error: RefCell<Option<Error>>,
 }
+
+/// The nodes added so far, by op and inputs, so that a formula's repeats are made once.
+type Built = FxHashMap<(String, Vec<Output>), Vec<(Attrs, Output)>>;
 
 /// A tensor in a gradient's formula, or [nothing](Backward::none). Arithmetic on it adds nodes.
 #[derive(Clone, Copy)]

@@ -213,11 +213,7 @@ impl ModelFiles {
     }
 
     /// For each asset, the tensor that takes its path, and that path.
-    pub fn assets(
-        &self,
-        session: &Session,
-        meta: &MetaGraph,
-    ) -> Result<Vec<(String, Tensor)>> {
+    pub fn assets(&self, session: &Session, meta: &MetaGraph) -> Result<Vec<(String, Tensor)>> {
         let (folder, graph) = (folder_of(self.file()), session.graph().read());
         let listed = meta.assets()?.into_iter();
         let mut assets: Vec<_> =

@@ -161,7 +161,9 @@ fn nest(
     }
 }
 
-fn check_nesting(forms: &[Form], check: fn(&Graph, &[Output], &[(Output, Tensor)]) -> Result<()>) {
+type Check = fn(&Graph, &[Output], &[(Output, Tensor)]) -> Result<()>;
+
+fn check_nesting(forms: &[Form], check: Check) {
     let run = |state: f64| {
         let mut graph = Graph::new();
         let values = [

@@ -352,9 +352,8 @@ impl Writer<'_> {
             self.block(&mut branch, depth)?;
             branches.push(branch.registers);
         }
-        for register in 0..COUNTER {
-            scope.registers[register] =
-                self.graph.apply("Merge", &[branches[0][register], branches[1][register]])?;
+        for (register, merged) in scope.registers[..COUNTER].iter_mut().enumerate() {
+            *merged = self.graph.apply("Merge", &[branches[0][register], branches[1][register]])?;
         }
         Ok(())
     }
