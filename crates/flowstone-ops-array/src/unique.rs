@@ -40,7 +40,7 @@ fn first_equal_element(parts: &[&Tensor]) -> Result<Vec<usize>> {
             );
         } else {
             dispatch!(dtype.cell(), [u8, u16, u32, u64, bool], T => {
-                keys.extend(part.cells::<T>()?.iter().map(|&x| Some(<u64 as From<T>>::from(x))))
+                keys.extend(part.cells::<T>()?.iter().map(|&x| Some(widen(x))))
             });
         }
     }
@@ -101,6 +101,10 @@ fn list_diff(ctx: &mut Context<'_>) -> Result<()> {
         take(values, 0, 0, &kept, [kept.len()].into())?,
         sizes_tensor(ctx.output_dtype(1), [kept.len()], &kept)?,
     ])
+}
+
+fn widen(cell: impl Into<u64>) -> u64 {
+    cell.into()
 }
 
 #[cfg(test)]

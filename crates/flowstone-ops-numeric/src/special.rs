@@ -70,7 +70,7 @@ pub(crate) fn register(registry: &mut Registry) {
     );
 }
 
-fn find<F: Copy>(table: &[Named<F>], op: &Operation) -> F {
+fn find<F: Copy>(table: &[(&str, F)], op: &Operation) -> F {
     table.iter().find(|entry| entry.0 == op.op()).expect("only listed ops are registered").1
 }
 
