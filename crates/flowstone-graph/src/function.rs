@@ -7,6 +7,7 @@ use std::sync::Arc;
 use flowstone_tensor::{Result, bail, ensure, error};
 use rustc_hash::FxHashMap;
 
+use crate::operations::Operations;
 use crate::{
     Arg, AttrValue, Attrs, FuncRef, FunctionDef, Graph, Library, NodeId, OpSchema, Output,
 };
@@ -119,15 +120,20 @@ fn instantiate(library: &Arc<Library>, def: &FunctionDef, mut attrs: Attrs) -> R
             let index = scope.graph.len();
             let attrs = Attrs::default().with("T", edge.dtype).with("index", index);
             let name = scope.graph.unique_name(&arg.name);
-            scope.graph.push_unconnected(&name, "_Arg", String::new(), attrs)?;
+            scope.graph.push_unconnected(
+                &name,
+                String::new(),
+                Arc::new(library.operation("_Arg", attrs)),
+            )?;
         }
         scope.arguments.insert(&arg.name, first..scope.graph.len());
     }
-    let first = scope.graph.len();
+    let (first, mut operations) = (scope.graph.len(), Operations::default());
     for node in &def.nodes {
         let name = scope.graph.unique_name(&node.name);
         let attrs = substitute_all(&node.attrs, &attrs)?;
-        let id = scope.graph.push_unconnected(&name, &node.op, node.device.clone(), attrs)?;
+        let operation = operations.resolve(library, &node.op, attrs);
+        let id = scope.graph.push_unconnected(&name, node.device.clone(), operation)?;
         ensure!(scope.nodes.insert(&node.name, id).is_none(), "Node '{}' is not unique", node.name);
     }
     for (at, node) in (first..).zip(&def.nodes) {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use flowstone_tensor::{PartialShape, Result, bail, ensure, error};
 use rustc_hash::FxHashMap;
 
+use crate::operations::Operations;
 use crate::{Graph, GraphDef, InputName, Node, NodeDef, NodeId, Output, did_you_mean};
 
 /// Before this version, a placeholder's unknown shape was written like a scalar's.
@@ -57,6 +58,7 @@ impl Graph {
         }
         let first = self.len();
         let (mut ids, mut input_names) = (Imported::default(), Vec::new());
+        let mut operations = Operations::default();
         for mut node in def.nodes {
             if def.producer < SCALAR_PLACEHOLDERS_SINCE {
                 forget_scalar_placeholder_shape(&mut node);
@@ -70,7 +72,8 @@ impl Graph {
             if options.uniquify_names {
                 name = self.unique_name(&name);
             }
-            let id = self.push_unconnected(&name, &node.op, node.device, node.attrs)?;
+            let operation = operations.resolve(&self.library, &node.op, node.attrs);
+            let id = self.push_unconnected(&name, node.device, operation)?;
             ids.insert(node.name, id);
             input_names.push(node.inputs);
         }
@@ -87,13 +90,11 @@ impl Graph {
     pub(crate) fn push_unconnected(
         &mut self,
         name: &str,
-        op: &str,
         device: String,
-        attrs: crate::Attrs,
+        operation: Arc<crate::Operation>,
     ) -> Result<NodeId> {
         let (id, name) = (NodeId(self.len() as u32), Arc::<str>::from(name));
         ensure!(self.find(&name).is_none(), "Node name '{name}' already exists in the Graph");
-        let operation = Arc::new(self.library.operation(op, attrs));
         self.names.insert(name.clone(), id);
         self.nodes.push(Node { name, device, operation, inputs: vec![], controls: vec![] });
         Ok(id)

@@ -13,6 +13,7 @@ mod graph;
 mod import;
 mod library;
 mod operation;
+mod operations;
 mod schema;
 mod schema_text;
 mod suggest;

@@ -87,6 +87,7 @@ impl Operation {
     }
 
     /// The op's name.
+    #[inline]
     pub fn op(&self) -> &str {
         &self.schema.name
     }

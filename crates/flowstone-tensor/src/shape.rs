@@ -176,7 +176,7 @@ impl From<&Shape> for Shape {
 impl PartialEq for Shape {
     #[inline]
     fn eq(&self, other: &Shape) -> bool {
-        // A call to memcmp costs more than these few comparisons.
+        // A call to `memcmp` costs more than comparing a few sizes.
         self.len() == other.len() && self.iter().zip(other.iter()).all(|(a, b)| a == b)
     }
 }

@@ -16,7 +16,7 @@ use super::looping::Loop;
 use super::program::{Action, Op};
 use crate::Step;
 use crate::lowering::ElementOp;
-use crate::slot::{Slot, State};
+use crate::slot::{Slot, State, hand_on};
 
 /// Compiling costs about as much as interpreting this many iterations.
 pub(super) const HOT: u32 = 2048;
@@ -120,11 +120,17 @@ impl Host<'_> {
         (slot.state, slot.uses) = (if is_live { State::Live } else { State::Dead }, 0);
     }
 
-    /// Runs a switch that is live and whose selector is true.
+    /// Runs a switch on the loop's test. All else about it is as in the iteration before.
     #[inline]
     pub fn send_on(&mut self, op: usize) -> Result<()> {
-        let op = &self.of.body.ops[op];
-        self.iteration.send(op, 1).map_err(|error| error.at_node(&op.node.name))
+        let (op, slots) = (&self.of.body.ops[op], &mut self.iteration.slots);
+        let from = op.inputs[0] as usize;
+        if slots[from].state != State::Live {
+            return self.iteration.send(op, 1).map_err(|error| error.at_node(&op.node.name));
+        }
+        hand_on(slots, from, op.first_output as usize + 1, op.output_uses[1]);
+        slots[from].release();
+        Ok(())
     }
 
     /// Runs an op. It is false if the op has to wait, and native code must stop after it.
