@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use flowstone::{
-    Attrs, DType, Graph, OptLevel, Output, PartialShape, Plan, Session, SessionOptions, Tensor,
+    Attrs, DType, Dataflow, Graph, OptLevel, Output, PartialShape, Plan, Session, SessionOptions,
+    Tensor,
 };
 use flowstone_runtime::testing::{assert_close, attrs};
 
@@ -284,6 +285,57 @@ fn a_cells_input_product_leaves_its_loop() {
         }
         let y = net.apply("Exit", &[before.output(0)]);
         net.check(y, &["SequenceProduct", "StepProduct"], &["MatMul", "ConcatV2"]);
+    }
+}
+
+#[test]
+fn a_simple_recurrence_is_one_kernel() {
+    // The capacity and the limit: they agree, the loop stops short, or it never runs.
+    for (projected, capacity, limit) in [(false, 4, 4), (true, 4, 4), (false, 4, 3), (true, 4, 0)] {
+        let mut net = Net::default();
+        let (x, first) = (net.feed(&[4, 2, if projected { 5 } else { 6 }]), net.feed(&[2, 6]));
+        let items = net.with("TensorListFromTensor", x, -1);
+        let [shape, capacity, zero] =
+            [[-1, 6].into(), capacity.into(), Tensor::from(0)].map(|value| net.value(value));
+        let results =
+            net.op("TensorListReserve", &[shape, capacity], attrs! { element_dtype: DType::F32 });
+        let ends = net.graph.while_loop(
+            &[zero, first, results, items],
+            |graph, values| {
+                graph.constant(limit).and_then(|limit| graph.apply("Less", &[values[0], limit]))
+            },
+            |graph, values| {
+                let mut body = Net { graph: std::mem::take(graph), feeds: vec![] };
+                let (&[index, state, results, items], any) = (values, body.value(-1)) else {
+                    unreachable!()
+                };
+                let mut item = body.op(
+                    "TensorListGetItem",
+                    &[items, index, any],
+                    attrs! { element_dtype: DType::F32 },
+                );
+                if projected {
+                    item = body.weighted("MatMul", item, &[5, 6], attrs! {});
+                    item = body.with("BiasAdd", item, noise(&[6], 3, 0.0));
+                }
+                let product = body.weighted("MatMul", state, &[6, 6], attrs! {});
+                let sum = body.apply("AddV2", &[item, product]);
+                let state = body.apply("Tanh", &[sum]);
+                let next = vec![
+                    body.with("AddV2", index, 1),
+                    state,
+                    body.apply("TensorListSetItem", &[results, index, state]),
+                    items,
+                ];
+                *graph = body.graph;
+                Ok(next)
+            },
+        );
+        let (ends, shape) = (ends.unwrap(), net.value([2, 6]));
+        let all =
+            net.op("TensorListStack", &[ends[2], shape], attrs! { element_dtype: DType::F32 });
+        let y = net.apply("AddV2", &[all, ends[1]]);
+        net.check(y, &["FusedScan"], &["While"]);
     }
 }
 

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::OnceLock;
 
 use flowstone_math::OutOfMemory;
+use flowstone_math::epilogue::Epilogue;
 use flowstone_math::gemm::{self, Matrix, PackedMatrix, Right};
 use flowstone_runtime::prelude::*;
 
@@ -68,22 +69,41 @@ impl Dense {
         self.units.iter().for_each(|&size| shape.push(size));
         let Some(mut adding) = tail.resolve(operands, &mut shape, columns) else { return Ok(None) };
         let (rows, depth) = (rows.iter().product(), self.contracted.iter().product());
-        let strides = if self.transposed { [1, depth] } else { [columns, 1] };
-        let weights = Matrix::strided(self.weights.as_slice()?, [depth, columns], strides);
-        let pack = || PackedMatrix::new(weights, tail.scales.as_deref());
-        let right = match self.packed.get() {
-            None if tail.scales.is_none() && !gemm::deserves_packing(rows, &weights) => {
-                Right::Plain(weights)
-            }
-            _ => Right::Packed(
-                self.packed.get_or_init(pack).as_ref().map_err(|&problem| exhausted(problem))?,
-            ),
-        };
+        let right = self.right(rows, tail)?;
         let mut out = Tail::output(operands, input, shape, &mut adding)?;
         let left = Matrix::new(operands.get(input).as_slice()?, rows, depth);
         gemm::multiply(left, right, &tail.epilogue(operands, adding)?, out.as_mut_slice()?)
             .map_err(exhausted)?;
         Ok(Some(out))
+    }
+
+    /// The layer's results for whole rows of `input`.
+    pub(super) fn multiply(
+        &self,
+        input: &[f32],
+        tail: &Tail,
+        epilogue: &Epilogue<'_>,
+        out: &mut [f32],
+    ) -> Result<()> {
+        let depth = self.contracted.iter().product();
+        let left = Matrix::new(input, input.len() / depth, depth);
+        gemm::multiply(left, self.right(input.len() / depth, tail)?, epilogue, out)
+            .map_err(exhausted)
+    }
+
+    #[inline]
+    fn right(&self, rows: usize, tail: &Tail) -> Result<Right<'_>> {
+        let (depth, columns) = (self.contracted.iter().product(), self.columns());
+        let strides = if self.transposed { [1, depth] } else { [columns, 1] };
+        let weights = Matrix::strided(self.weights.as_slice()?, [depth, columns], strides);
+        if self.packed.get().is_none()
+            && tail.scales.is_none()
+            && !gemm::deserves_packing(rows, &weights)
+        {
+            return Ok(Right::Plain(weights));
+        }
+        let packed = self.packed.get_or_init(|| PackedMatrix::new(weights, tail.scales.as_deref()));
+        Ok(Right::Packed(packed.as_ref().map_err(|&problem| exhausted(problem))?))
     }
 }
 

@@ -1,5 +1,5 @@
 //! Fusions of neural-network layers: a product or convolution with what surrounds it, separable
-//! blocks, attention, and the input products of recurrent cells.
+//! blocks, attention, simple recurrences, and the input products of recurrent cells.
 //!
 //! Shapes are unknown here, so each fused kernel checks them on every call, and leaves the work to
 //! the original nodes when they aren't the usual ones.
@@ -7,6 +7,7 @@
 mod activation;
 mod attention;
 mod convolution;
+mod counted;
 mod dense;
 mod layer;
 mod norm;
@@ -14,6 +15,7 @@ mod pattern;
 mod pooling;
 mod recurrent;
 mod running_sum;
+mod scan;
 mod tail;
 mod unfused;
 
@@ -21,8 +23,8 @@ use flowstone_runtime::flow::Flow;
 use flowstone_runtime::prelude::*;
 
 pub(crate) fn run(flow: &mut Flow) -> Result<()> {
-    let passes: [fn(&mut Flow) -> bool; 5] =
-        [pooling::run, recurrent::run, attention::run, layer::run, running_sum::run];
+    let passes: [fn(&mut Flow) -> bool; 6] =
+        [pooling::run, scan::run, recurrent::run, attention::run, layer::run, running_sum::run];
     for pass in passes {
         if pass(flow) {
             flow.tidy()?;
