@@ -1,6 +1,6 @@
 //! What is known of a graph's tensors before a run.
 
-use flowstone_runtime::{Effects, Session, SessionOptions, Shapes};
+use flowstone_runtime::{DeviceChoice, Effects, Session, SessionOptions, Shapes};
 
 use crate::get_attr::rank_in_c;
 use crate::prelude::*;
@@ -92,12 +92,17 @@ unsafe extern "C" fn TF_TryEvaluateConstant(
         if inferred.is_some() || !graph.is_constant(output) {
             return Ok(inferred);
         }
-        let session =
-            Session::over(graph.shared.clone(), flowstone::registry(), SessionOptions::default())?;
+        let session = Session::over(graph.shared.clone(), flowstone::registry(), on_cpu())?;
         let plan = session.prepare(&[], &[output], &[])?;
         Ok(session.run_plan(&plan, vec![], &Default::default())?.pop())
     });
     let found = value.is_some();
     out.write(value.map(TF_Tensor::new));
     found
+}
+
+fn on_cpu() -> SessionOptions {
+    let mut options = SessionOptions::default();
+    options.device = Some(DeviceChoice::Cpu);
+    options
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use flowstone::{DType, Metrics, Result, RunOptions, Shape, Tensor, Trace};
+use flowstone::{DType, GpuMetrics, Metrics, Result, RunOptions, Shape, Tensor, Trace};
 use flowstone_tensor::bail;
 use serde::Serialize;
 
@@ -51,6 +51,49 @@ struct Report {
     bytes_copied: u64,
     launch_latency_ms: Option<f64>,
     queues: Vec<Queue>,
+    gpu: Option<Gpu>,
+}
+
+/// Counts are for one run.
+#[derive(Serialize)]
+struct Gpu {
+    kernels: f64,
+    fallbacks: f64,
+    submissions: f64,
+    uploads: f64,
+    bytes_uploaded: f64,
+    downloads: f64,
+    bytes_downloaded: f64,
+    swaps: f64,
+    peak_bytes: u64,
+}
+
+impl Gpu {
+    fn new(before: &GpuMetrics, after: &GpuMetrics, runs: usize) -> Gpu {
+        let each =
+            |count: fn(&GpuMetrics) -> u64| (count(after) - count(before)) as f64 / runs as f64;
+        Gpu {
+            kernels: each(|all| all.kernels),
+            fallbacks: each(|all| all.fallbacks),
+            submissions: each(|all| all.submissions),
+            uploads: each(|all| all.uploads),
+            bytes_uploaded: each(|all| all.bytes_uploaded),
+            downloads: each(|all| all.downloads),
+            bytes_downloaded: each(|all| all.bytes_downloaded),
+            swaps: each(|all| all.swaps_out),
+            peak_bytes: after.peak_bytes,
+        }
+    }
+
+    fn text(&self) -> String {
+        let Gpu { kernels, fallbacks, submissions, uploads, downloads, swaps, .. } = self;
+        format!(
+            "gpu per run: {kernels:.0} kernels in {submissions:.0} submissions, {fallbacks:.0} left to the \
+             CPU, {swaps:.0} swaps\ntransfers per run: {uploads:.0} up ({:.0} bytes), {downloads:.0} down \
+             ({:.0} bytes)\ngpu memory: at most {} bytes\n",
+            self.bytes_uploaded, self.bytes_downloaded, self.peak_bytes
+        )
+    }
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -194,6 +237,10 @@ impl Report {
             bytes_copied: (after.bytes_copied - before.bytes_copied) / sorted.len() as u64,
             launch_latency_ms: (launches > 0).then(|| latency / launches as f64),
             queues: queues.collect(),
+            gpu: before
+                .gpu
+                .zip(after.gpu)
+                .map(|(before, after)| Gpu::new(&before, &after, sorted.len())),
         }
     }
 
@@ -224,6 +271,7 @@ impl Report {
         }
         let (forwarded, copied) = (self.bytes_forwarded, self.bytes_copied);
         text += &format!("\nbytes per run: {forwarded} forwarded, {copied} copied\n");
+        text.extend(self.gpu.iter().map(Gpu::text));
         text += &match self.launch_latency_ms {
             Some(ms) => format!("launch latency: {ms:.4} ms\n"),
             None => "launch latency: no staging markers\n".into(),

@@ -4,6 +4,7 @@
 
 mod bench;
 mod call;
+mod devices;
 mod freeze;
 mod inputs;
 mod inspect;
@@ -38,6 +39,8 @@ enum Command {
     Freeze(freeze::Args),
     /// List the supported ops and their types
     Ops(ops::Args),
+    /// List the CPU and the GPUs
+    Devices(devices::Args),
 }
 
 /// Runs a command line that starts with the program's name, and gives its exit code: 0, 1 for a
@@ -58,6 +61,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
         Command::Train(args) => train::run(args),
         Command::Freeze(args) => freeze::run(args),
         Command::Ops(args) => ops::run(args),
+        Command::Devices(args) => devices::run(args),
     };
     if let Err(error) = &result {
         terminal::report(error);

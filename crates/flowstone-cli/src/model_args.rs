@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flowstone::{Error, Model, ModelOptions, OptLevel, Result, RunOptions, Trace};
+use flowstone::{DeviceChoice, Error, Model, ModelOptions, OptLevel, Result, RunOptions, Trace};
 use flowstone_formats::files;
 
 use crate::interrupt;
@@ -26,12 +26,21 @@ pub(crate) struct ModelArgs {
     /// The most threads for one run [default: one for each core]
     #[arg(long, value_name = "N", help_heading = "Model")]
     threads: Option<u16>,
+    /// cpu, gpu, or auto for a hardware GPU if there is one [default: $FLOWSTONE_DEVICE, or cpu]
+    #[arg(long, value_name = "DEVICE", help_heading = "Model")]
+    device: Option<DeviceChoice>,
+    /// Fail if a node asks for a GPU and can't have one, instead of running it on the CPU
+    #[arg(long, help_heading = "Model")]
+    strict_placement: bool,
     /// End any run that takes longer, such as 30, 1.5s or 200ms
     #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Limits")]
     timeout: Option<Duration>,
     /// The most memory that tensors may hold, such as 512M or 2G
     #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Limits")]
     memory_limit: Option<usize>,
+    /// The most GPU memory that tensors may hold [default: all of it]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Limits")]
+    gpu_memory_limit: Option<usize>,
     /// Let the graph read this file or folder, besides its own folder
     #[arg(long, value_name = "PATH", help_heading = "Limits")]
     allow_read: Vec<PathBuf>,
@@ -47,6 +56,8 @@ impl ModelArgs {
         let session = &mut options.session;
         (session.opt, session.threads) = (self.opt, self.threads.unwrap_or(0).into());
         (session.timeout, session.memory_limit) = (self.timeout, self.memory_limit);
+        (session.device, session.gpu_memory_limit) = (self.device, self.gpu_memory_limit);
+        session.strict_placement = self.strict_placement;
         self.allow_read.iter().try_for_each(|path| session.files.allow_read(path))?;
         self.allow_write.iter().try_for_each(|path| session.files.allow_write(path))?;
         Ok(options)

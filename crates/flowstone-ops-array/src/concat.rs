@@ -27,6 +27,17 @@ fn join(parts: &[&Tensor], rows: usize, shape: Shape) -> Result<Tensor> {
     if let (Some(&only), None) = (filled.next(), filled.next()) {
         return only.clone().reshape(shape);
     }
+    if let Some(part) = parts.iter().find(|part| part.is_on_device()) {
+        let mut out = part.scratch_beside(shape)?;
+        let (width, mut start) = (out.len() / rows, 0);
+        for part in parts {
+            let len = part.len() / rows;
+            let place = Region::new(start, [(rows, width as isize), (len, 1)]);
+            place.write(&mut out, part, &Region::whole(&[rows, len]))?;
+            start += len;
+        }
+        return Ok(out);
+    }
     let mut out = Tensor::scratch(parts[0].dtype(), shape)?;
     if !out.is_empty() {
         dispatch!(out.dtype(), cell, T => interleave::<T>(parts, rows, out.cells_mut()?)?);

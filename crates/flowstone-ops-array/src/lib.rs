@@ -9,6 +9,7 @@ mod broadcast;
 mod concat;
 mod constant;
 mod coordinates;
+mod devices;
 mod diagonal;
 mod gather;
 mod identity;
@@ -48,4 +49,5 @@ pub fn register(registry: &mut flowstone_runtime::Registry) {
     slice::register(registry);
     transpose::register(registry);
     unique::register(registry);
+    devices::register(registry);
 }

@@ -102,7 +102,7 @@ impl Padding {
             ctx.forward_ref(0, 0);
             return Ok(());
         }
-        let mut out = Tensor::scratch(dtype, &self.shape)?;
+        let mut out = ctx.input(0).scratch_beside(&self.shape)?;
         self.inside.run(&mut out, ctx.input(0))?;
         self.borders.iter().try_for_each(|border| border.run(&mut out, &value))?;
         ctx.set_output(0, out)
@@ -162,7 +162,7 @@ fn mirror_pad(node: &Build<'_>) -> Result<impl Kernel + use<>> {
                 Span::reversed(end - after..end),
             ]);
         }
-        let mut out = Tensor::scratch(input.dtype(), enlarged(input, &margins)?)?;
+        let mut out = input.scratch_beside(enlarged(input, &margins)?)?;
         assemble(&mut out, input, &spans)?;
         ctx.set_output(0, out)
     })

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use flowstone_math::broadcast::{Walk, dense_strides};
+use flowstone_runtime::tensor::CopyAxis as Axis;
 use smallvec::SmallVec;
 
 use crate::prelude::*;
@@ -138,21 +139,15 @@ pub(crate) struct Transfer {
 
 impl Transfer {
     pub(crate) fn run(&self, target: &mut Tensor, source: &Tensor) -> Result<()> {
-        if !self.axes.is_empty() {
+        let on_device =
+            |target: &mut Tensor| target.copy_on_device(self.to, source, self.from, &self.axes);
+        if !(self.axes.is_empty() || target.is_on_device() && on_device(target)?) {
             dispatch!(target.dtype(), cell, T => {
                 copy_on_pool::<T>(&self.axes, target.cells_mut()?, self.to, source.cells()?, self.from)
             });
         }
         Ok(())
     }
-}
-
-/// An axis of a copy: its size, and its strides in the target and the source.
-#[derive(Clone, Copy)]
-struct Axis {
-    len: usize,
-    to: isize,
-    from: isize,
 }
 
 fn copy_on_pool<T: Element>(axes: &[Axis], target: &mut [T], to: usize, source: &[T], from: usize) {

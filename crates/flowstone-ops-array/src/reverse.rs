@@ -83,7 +83,7 @@ fn roll(ctx: &mut Context<'_>) -> Result<()> {
     }
     let rotated =
         |(&dim, shift)| [(dim - shift..dim).into(), (0..dim - shift).into(), Span::default()];
-    let mut out = Tensor::scratch(input.dtype(), dims)?;
+    let mut out = input.scratch_beside(dims)?;
     assemble(&mut out, input, &dims.iter().zip(totals).map(rotated).collect::<Vec<_>>())?;
     ctx.set_output(0, out)
 }

@@ -52,7 +52,7 @@ impl Selection {
 
     /// The selected elements of `input`.
     pub(crate) fn read(&self, input: &Tensor) -> Result<Tensor> {
-        let blank = || Tensor::scratch(input.dtype(), &self.shape);
+        let blank = || input.scratch_beside(&self.shape);
         match &self.source {
             Source::All => input.clone().reshape(&self.shape),
             Source::Run(start) => input.view(*start, &self.shape),
@@ -60,6 +60,9 @@ impl Selection {
                 let mut out = blank()?;
                 transfer.run(&mut out, input)?;
                 Ok(out)
+            }
+            Source::Transposed(axes) if input.is_on_device() => {
+                Region::whole(&axes[0]).permuted(&axes[1]).read(input, &self.shape)
             }
             Source::Transposed(axes) => {
                 let mut out = blank()?;

@@ -225,7 +225,7 @@ fn strided_slice_grad(node: &Build<'_>) -> Result<impl Kernel + use<>> {
     let masks = Masks::of(node)?;
     Ok(move |ctx: &mut Context<'_>| {
         let gradient = ctx.input(4);
-        let mut out = Tensor::zeros(gradient.dtype(), ctx.input(0).to_shape()?)?;
+        let mut out = gradient.zeros_beside(ctx.input(0).to_shape()?)?;
         let (region, shape) = masks.select(ctx, out.shape())?;
         ensure!(
             *gradient.shape() == shape,

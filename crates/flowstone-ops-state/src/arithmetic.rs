@@ -22,7 +22,17 @@ pub(crate) fn accumulate(total: &mut Tensor, sign: Sign, value: &Tensor) -> Resu
     );
     let (dtype, plus) = (total.dtype(), sign == Sign::Plus);
     ensure!(dtype == value.dtype(), "Cannot update a {dtype} tensor using {}", value.dtype());
-    if dtype == DType::F32 {
+    if dtype == DType::F32 && value.is_on_device() && !total.is_on_device() && total.len() > 1 {
+        let mut moved = value.scratch_beside(total.shape())?;
+        moved.copy_from(0, total, 0, total.len())?;
+        *total = moved;
+    }
+    if dtype == DType::F32
+        && total.is_on_device()
+        && let Some((memory, start)) = total.device_memory_mut()?
+    {
+        memory.add(start, value, if plus { 1.0 } else { -1.0 })?;
+    } else if dtype == DType::F32 {
         let (op, values) = (if plus { Binary::Add } else { Binary::Sub }, value.as_slice::<f32>()?);
         pool::for_each_chunk(total.as_mut_slice::<f32>()?, 2, &|start, chunk| {
             let values = Operand::Values(&values[start..][..chunk.len()]);

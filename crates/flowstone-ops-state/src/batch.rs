@@ -10,8 +10,26 @@ pub fn stack<'a>(
     element: &Shape,
     items: impl ExactSizeIterator<Item = Option<&'a Tensor>> + Clone,
 ) -> Result<Tensor> {
+    stack_beside(None, dtype, element, items)
+}
+
+/// Like [`stack`], on the device if any of the tensors is.
+pub(crate) fn stack_in_place<'a>(
+    dtype: DType,
+    element: &Shape,
+    items: impl ExactSizeIterator<Item = Option<&'a Tensor>> + Clone,
+) -> Result<Tensor> {
+    stack_beside(items.clone().flatten().find(|item| item.is_on_device()), dtype, element, items)
+}
+
+fn stack_beside<'a>(
+    neighbour: Option<&Tensor>,
+    dtype: DType,
+    element: &Shape,
+    items: impl ExactSizeIterator<Item = Option<&'a Tensor>> + Clone,
+) -> Result<Tensor> {
     let shape = element.inserted(0, items.len());
-    let mut stacked = allocate(dtype, shape, items.clone().any(|item| item.is_none()))?;
+    let mut stacked = allocate(neighbour, dtype, shape, items.clone().any(|item| item.is_none()))?;
     for (index, item) in items.enumerate() {
         let Some(item) = item else { continue };
         ensure!(
@@ -34,7 +52,8 @@ pub(crate) fn concat(
 ) -> Result<[Tensor; 2]> {
     let rows = parts.iter().fold(0usize, |sum, (_, length)| sum.saturating_add(*length));
     let has_gaps = parts.iter().any(|(part, _)| part.is_none());
-    let mut joined = allocate(dtype, row.inserted(0, rows), has_gaps)?;
+    let neighbour = parts.iter().filter_map(|part| part.0).find(|part| part.is_on_device());
+    let mut joined = allocate(neighbour, dtype, row.inserted(0, rows), has_gaps)?;
     let (row_len, mut start) = (row.elements()?, 0);
     for (index, &(part, length)) in parts.iter().enumerate() {
         if let Some(part) = part {
@@ -52,8 +71,17 @@ pub(crate) fn concat(
     Ok([joined, Tensor::vector(&lengths)])
 }
 
-fn allocate(dtype: DType, shape: Shape, zeroed: bool) -> Result<Tensor> {
-    if zeroed { Tensor::zeros(dtype, shape) } else { Tensor::scratch(dtype, shape) }
+fn allocate(
+    neighbour: Option<&Tensor>,
+    dtype: DType,
+    shape: Shape,
+    zeroed: bool,
+) -> Result<Tensor> {
+    match neighbour.and_then(Tensor::device_memory) {
+        Some((memory, _)) => memory.allocate(shape, zeroed),
+        None if zeroed => Tensor::zeros(dtype, shape),
+        None => Tensor::scratch(dtype, shape),
+    }
 }
 
 /// Tensors under a new first dimension, each padded at its ends with the scalar `padding`. The

@@ -8,6 +8,7 @@ mod accumulator;
 mod arithmetic;
 mod barrier;
 pub mod batch;
+mod devices;
 mod diagnostics;
 mod list;
 mod monitor;
@@ -49,4 +50,5 @@ pub fn register(registry: &mut Registry) {
     tensor_array::register(registry);
     tensor_map::register(registry);
     variable::register(registry);
+    devices::register(registry);
 }

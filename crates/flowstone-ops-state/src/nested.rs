@@ -2,6 +2,7 @@
 
 use flowstone_runtime::prelude::*;
 
+use crate::arithmetic::{Sign, accumulate};
 use crate::list::TensorList;
 use crate::optional::Optional;
 use crate::tensor_map::TensorMap;
@@ -33,7 +34,7 @@ pub(crate) fn depth_around(content: &Tensor) -> Result<usize> {
 }
 
 pub(crate) fn zeros_like(tensor: &Tensor) -> Result<Tensor> {
-    let mut zeros = Tensor::zeros(tensor.dtype(), tensor.shape())?;
+    let mut zeros = tensor.zeros_beside(tensor.shape())?;
     if let Ok(variants) = tensor.as_slice::<Variant>() {
         for (zero, variant) in zeros.as_mut_slice()?.iter_mut().zip(variants) {
             *zero = variant.value().map_or(Ok(Variant::default()), VariantValue::zeros_like)?;
@@ -51,6 +52,10 @@ pub(crate) fn sum(a: &Tensor, b: &Tensor, add: Add<'_>) -> Result<Tensor> {
         b.dtype(),
         b.shape()
     );
+    if a.dtype() == DType::F32 && (a.is_on_device() || b.is_on_device()) {
+        let mut total = a.clone();
+        return accumulate(&mut total, Sign::Plus, b).map(|()| total);
+    }
     if a.dtype() != DType::Variant {
         return add(a, b);
     }

@@ -1,15 +1,25 @@
 //! Stacks, on which a loop keeps its values for its gradient.
 
+use flowstone_runtime::Accelerator;
 use flowstone_runtime::prelude::*;
 
 use crate::per_step::{self, Contents, PerStep};
 use crate::{batch, naming};
 
+/// As in TensorFlow, a push swaps tensors above this size once this share of memory is in use.
+const SWAPPED_ABOVE_BYTES: usize = 2048;
+const SWAP_PRESSURE: f64 = 0.7;
+/// Below this, a pop also starts bringing back the next element.
+const PREFETCH_PRESSURE: f64 = 0.85;
+
 pub(crate) fn register(registry: &mut Registry) {
     for version in ["", "V2"] {
         let op = |name| format!("Stack{name}{version}");
         registry.op(&op("")).shape(naming::handle_shape).kernel(Cpu, [], create);
-        registry.op(&op("Push")).shape(|node| Ok(vec![node.input(1).clone()])).compute([], push);
+        registry
+            .op(&op("Push"))
+            .shape(|node| Ok(vec![node.input(1).clone()]))
+            .compute([], |ctx| push(ctx, false));
         registry.op(&op("Pop")).compute([], pop);
         registry.op(&op("Close")).compute([], PerStep::<Stack>::close);
     }
@@ -19,6 +29,8 @@ struct Stack {
     dtype: DType,
     max_size: usize,
     values: Vec<Tensor>,
+    /// The positions of the values that were moved to the host, in order.
+    swapped: Vec<usize>,
 }
 
 impl Contents for Stack {
@@ -32,6 +44,15 @@ impl Stack {
         ensure!(dtype == self.dtype, "Must have type {} but got {dtype}", self.dtype);
         Ok(())
     }
+
+    /// Brings the top value back to the device, if it was swapped out.
+    fn swap_in(&mut self, gpu: &dyn Accelerator) -> Result<()> {
+        if let Some(top) = self.swapped.last().copied().filter(|top| top + 1 == self.values.len()) {
+            self.values[top] = gpu.upload(&self.values[top])?;
+            self.swapped.pop();
+        }
+        Ok(())
+    }
 }
 
 fn create(node: &Build<'_>) -> Result<impl Kernel + use<>> {
@@ -39,11 +60,24 @@ fn create(node: &Build<'_>) -> Result<impl Kernel + use<>> {
     Ok(move |ctx: &mut Context<'_>| {
         let max_size = if ctx.num_inputs() == 0 { -1 } else { ctx.scalar_input::<i32>(0)? };
         let max_size = usize::try_from(max_size).unwrap_or(i32::MAX as usize);
-        ctx.set_output(0, PerStep::create(ctx, &name, Stack { dtype, max_size, values: vec![] })?)
+        ctx.set_output(
+            0,
+            PerStep::create(
+                ctx,
+                &name,
+                Stack { dtype, max_size, values: vec![], swapped: vec![] },
+            )?,
+        )
     })
 }
 
-fn push(ctx: &mut Context<'_>) -> Result<()> {
+pub(crate) fn swapping_push(node: &Build<'_>) -> Result<impl Kernel + use<>> {
+    let may_swap = node.attr("swap_memory")?;
+    Ok(move |ctx: &mut Context<'_>| push(ctx, may_swap))
+}
+
+#[inline]
+fn push(ctx: &mut Context<'_>, may_swap: bool) -> Result<()> {
     let stack = PerStep::<Stack>::of(ctx)?;
     let value = ctx.take_input(1);
     if ctx.needs_output(0) {
@@ -56,6 +90,14 @@ fn push(ctx: &mut Context<'_>) -> Result<()> {
             "overflowed its max_size ({})",
             stack.max_size
         );
+        if may_swap
+            && value.byte_size() > SWAPPED_ABOVE_BYTES
+            && let Some(gpu) = ctx.step().accelerator().filter(|gpu| gpu.pressure() > SWAP_PRESSURE)
+            && let Some(on_host) = gpu.swap_out(&value)?
+        {
+            batch::push(&mut stack.values, on_host)?;
+            return batch::push(&mut stack.swapped, stack.values.len() - 1);
+        }
         batch::push(&mut stack.values, value)
     })
 }
@@ -63,7 +105,14 @@ fn push(ctx: &mut Context<'_>) -> Result<()> {
 fn pop(ctx: &mut Context<'_>) -> Result<()> {
     let value = PerStep::<Stack>::of(ctx)?.with(|stack| {
         stack.check_dtype(ctx.output_dtype(0))?;
-        stack.values.pop().ok_or_else(|| error!(InvalidArgument, "is empty when calling Pop()."))
+        let gpu = ctx.step().accelerator().filter(|_| !stack.swapped.is_empty());
+        gpu.map_or(Ok(()), |gpu| stack.swap_in(gpu))?;
+        let value = stack.values.pop();
+        if let Some(gpu) = gpu.filter(|gpu| gpu.pressure() < PREFETCH_PRESSURE) {
+            // Without room now, the next pop tries again.
+            let _ = stack.swap_in(gpu);
+        }
+        value.ok_or_else(|| error!(InvalidArgument, "is empty when calling Pop()."))
     })?;
     ctx.set_output(0, value)
 }

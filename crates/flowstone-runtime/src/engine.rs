@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use flowstone_graph::{Library, Operation};
 use flowstone_math::{pool, subnormals};
-use flowstone_tensor::{Budget, Result, Tensor, error};
+use flowstone_tensor::{Budget, Result, Tensor, bail, error};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::exec::{self, Routine};
-use crate::flow::{Flow, FlowNode};
+use crate::flow::{Flow, FlowNode, Pass};
 use crate::function::Functions;
 use crate::metrics::Counters;
+use crate::place;
 use crate::{
-    Build, Cancellation, Effects, Kernel, OptLevel, Registry, ResourceManager, SessionOptions,
+    Accelerator, Build, Cancellation, Device, DeviceChoice, Effects, Kernel, OptLevel, Registry,
+    ResourceManager, SessionOptions,
 };
 
 /// A kernel that may hold state, with the operation that it was built from.
@@ -23,20 +25,29 @@ pub(crate) struct Engine {
     pub(crate) registry: Arc<Registry>,
     pub(crate) options: SessionOptions,
     pub(crate) level: OptLevel,
+    pub(crate) accelerator: Option<Arc<dyn Accelerator>>,
     pub(crate) budget: Option<Arc<Budget>>,
     pub(crate) resources: ResourceManager,
     pub(crate) counters: Counters,
     pub(crate) closed: Cancellation,
     pub(crate) functions: Functions,
-    /// By node name and operation address, so that all plans share a node's state.
-    stateful: Mutex<FxHashMap<(Arc<str>, usize), Stateful>>,
+    /// By node name, operation address and device, so that all plans share a node's state.
+    stateful: Mutex<FxHashMap<(Arc<str>, usize, Device), Stateful>>,
 }
 
 impl Engine {
     pub(crate) fn new(registry: Arc<Registry>, options: SessionOptions) -> Result<Arc<Engine>> {
         flowstone_math::check_environment()
             .map_err(|problem| error!(InvalidArgument, "{problem}"))?;
+        let accelerator = match (options.device_choice()?, registry.open_accelerator) {
+            (DeviceChoice::Cpu, _) | (DeviceChoice::Auto, None) => None,
+            (choice, Some(open)) => open(choice, options.gpu_memory_limit)?,
+            (_, None) => {
+                bail!(Unavailable, "the device is 'gpu', but this build has no GPU support")
+            }
+        };
         Ok(Arc::new(Engine {
+            accelerator,
             registry,
             level: options.opt_level()?,
             budget: options.memory_limit.map(Budget::new),
@@ -66,24 +77,48 @@ impl Engine {
         library: &Arc<Library>,
     ) -> Result<Arc<dyn Kernel>> {
         let (name, resources) = (&node.name[node.scope_len..], &self.resources);
-        let build = Build { name, operation: &node.operation, constants, library, resources };
+        let build = Build {
+            name,
+            operation: &node.operation,
+            constants,
+            library,
+            resources,
+            registry: &self.registry,
+        };
         if self.registry.effects(node.op()) == Effects::Pure {
-            return self.registry.build(&build);
+            return self.registry.build(&build, node.device);
         }
-        let key = (node.name.clone(), Arc::as_ptr(&node.operation).addr());
+        let key = (node.name.clone(), Arc::as_ptr(&node.operation).addr(), node.device);
         if let Some((_, kernel)) = self.stateful.lock().get(&key) {
             return Ok(kernel.clone());
         }
-        let kernel = self.registry.build(&Build { constants: &[], ..build })?;
+        let kernel = self.registry.build(&Build { constants: &[], ..build }, node.device)?;
         Ok(self.stateful.lock().entry(key).or_insert((node.operation.clone(), kernel)).1.clone())
     }
 
-    /// Optimises a flow as far as the session's level asks, and lays it out for running.
+    /// Optimises a flow as far as the session's level asks, and lays it out for the CPU.
     pub(crate) fn compile(&self, flow: &mut Flow) -> Result<Routine> {
-        if self.level > OptLevel::None {
-            self.registry.passes.iter().try_for_each(|pass| pass(flow))?;
+        self.apply(&self.registry.passes, flow)?;
+        self.apply(&self.registry.placed_passes, flow)?;
+        exec::assemble(flow)
+    }
+
+    /// Like [`Engine::compile`], for all the session's devices.
+    pub(crate) fn compile_placed(&self, flow: &mut Flow) -> Result<Routine> {
+        self.accelerator.iter().for_each(|gpu| gpu.forget_unused_constants());
+        self.apply(&self.registry.passes, flow)?;
+        if self.accelerator.is_some() || self.options.strict_placement {
+            place::place(flow)?;
+        }
+        self.apply(&self.registry.placed_passes, flow)?;
+        if let Some(accelerator) = &self.accelerator {
+            place::insert_copies(flow, accelerator)?;
         }
         exec::assemble(flow)
+    }
+
+    fn apply(&self, passes: &[Pass], flow: &mut Flow) -> Result<()> {
+        passes.iter().filter(|_| self.level > OptLevel::None).try_for_each(|pass| pass(flow))
     }
 
     /// Ends all runs, and frees what the session's nodes hold.

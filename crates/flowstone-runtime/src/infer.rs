@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use crate::engine::Engine;
 use crate::flow::{FlowNode, Role, postorder};
 use crate::shape::{Fact, ShapeContext};
-use crate::{Effects, Registry, RunOptions, SessionOptions, Step, exec};
+use crate::{DeviceChoice, Effects, Registry, RunOptions, SessionOptions, Step, exec};
 
 /// Only values this small are computed: they are the ones that describe shapes.
 const MAX_FOLDED: usize = 64;
@@ -92,7 +92,8 @@ impl Shapes {
             let forward = inputs.filter(|&input| !graph[input].op().ends_with("NextIteration"));
             needs.extend(forward.filter_map(|input| input.index().checked_sub(first)));
         });
-        let engine = Engine::new(registry.clone(), SessionOptions::default()).ok();
+        let on_cpu = SessionOptions { device: Some(DeviceChoice::Cpu), ..Default::default() };
+        let engine = Engine::new(registry.clone(), on_cpu).ok();
         for id in order.unwrap_or_else(|_| (0..count).collect()).into_iter().map(id) {
             self.infer(graph, id, registry, engine.as_ref());
         }

@@ -7,7 +7,7 @@ use std::task::Poll;
 use flowstone_graph::{FuncRef, Library, Operation};
 use flowstone_tensor::{DType, Result, Tensor};
 
-use crate::{Context, Function, ResourceManager};
+use crate::{Context, Device, Function, Registry, ResourceManager};
 
 /// The code of an op. Closures over a [`Context`] are kernels too.
 ///
@@ -70,6 +70,7 @@ pub struct Build<'a> {
     pub(crate) constants: &'a [Option<Tensor>],
     pub(crate) library: &'a Arc<Library>,
     pub(crate) resources: &'a ResourceManager,
+    pub(crate) registry: &'a Registry,
 }
 
 impl Deref for Build<'_> {
@@ -107,6 +108,12 @@ impl Build<'_> {
         Function::new(self.library, self.attr::<FuncRef>(attr)?)
     }
 
+    /// The node's kernel for the CPU, to which that of another device can leave rare cases.
+    #[doc(hidden)]
+    pub fn cpu_kernel(&self) -> Result<Arc<dyn Kernel>> {
+        self.registry.build(&Build { constants: &[], ..*self }, Device::Cpu)
+    }
+
     /// The graph's functions.
     pub fn library(&self) -> &Arc<Library> {
         self.library
@@ -123,4 +130,5 @@ impl Build<'_> {
 pub(crate) struct NodeInfo {
     pub(crate) name: Arc<str>,
     pub(crate) operation: Arc<Operation>,
+    pub(crate) device: Device,
 }

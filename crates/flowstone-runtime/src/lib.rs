@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod accelerator;
 mod cancel;
 pub mod case_table;
 mod context;
@@ -18,6 +19,7 @@ mod kernel;
 pub mod lowering;
 mod metrics;
 mod options;
+mod place;
 mod plan;
 mod registry;
 mod resources;
@@ -29,6 +31,7 @@ pub mod testing;
 mod trace;
 mod variable;
 
+pub use accelerator::{Accelerator, DeviceChoice, GpuInfo, GpuMetrics, OpenAccelerator};
 pub use cancel::Cancellation;
 pub use context::Context;
 pub use exec::native;

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::GpuMetrics;
+
 /// Totals since the session began.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -21,6 +23,8 @@ pub struct Metrics {
     pub launch_latency: Duration,
     /// The queues that exist.
     pub queues: Vec<QueueMetrics>,
+    /// Kernels, transfers and memory on the GPU, if the session has one.
+    pub gpu: Option<GpuMetrics>,
 }
 
 /// The state and history of one queue.
@@ -97,7 +101,7 @@ impl Counters {
         gauge
     }
 
-    pub(crate) fn snapshot(&self) -> Metrics {
+    pub(crate) fn snapshot(&self, gpu: Option<GpuMetrics>) -> Metrics {
         let queue = |gauge: Arc<QueueGauge>| QueueMetrics {
             name: gauge.name.clone(),
             capacity: gauge.capacity,
@@ -112,6 +116,7 @@ impl Counters {
             launches: self.launches.load(Relaxed),
             launch_latency: Duration::from_nanos(self.launch_ns.load(Relaxed)),
             queues: self.queues.lock().iter().filter_map(Weak::upgrade).map(queue).collect(),
+            gpu,
         }
     }
 }

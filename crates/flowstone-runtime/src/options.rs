@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use flowstone_tensor::{Error, Result, bail};
 
-use crate::{Cancellation, FileAccess, Trace};
+use crate::{Cancellation, DeviceChoice, FileAccess, Trace};
 
 /// How much work goes into a plan. Every level gives the same results, up to rounding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,16 +51,28 @@ pub struct SessionOptions {
     pub memory_limit: Option<usize>,
     /// The files that the graph may read and write: by default, none.
     pub files: FileAccess,
+    /// Without it, `FLOWSTONE_DEVICE` decides, and then [`DeviceChoice::Cpu`].
+    pub device: Option<DeviceChoice>,
+    /// The most bytes that the session's tensors may hold on the GPU: by default, all that it has.
+    pub gpu_memory_limit: Option<usize>,
+    /// Whether a node that asks for a GPU and can't have one is an error, instead of running on the CPU.
+    pub strict_placement: bool,
 }
 
 impl SessionOptions {
     pub(crate) fn opt_level(&self) -> Result<OptLevel> {
-        match (self.opt, std::env::var_os("FLOWSTONE_OPT").filter(|value| !value.is_empty())) {
-            (None, Some(value)) => {
-                value.to_string_lossy().parse().map_err(|e: Error| e.context("FLOWSTONE_OPT"))
-            }
-            (level, _) => Ok(level.unwrap_or_default()),
-        }
+        or_variable(self.opt, "FLOWSTONE_OPT")
+    }
+
+    pub(crate) fn device_choice(&self) -> Result<DeviceChoice> {
+        or_variable(self.device, "FLOWSTONE_DEVICE")
+    }
+}
+
+fn or_variable<T: Default + FromStr<Err = Error>>(given: Option<T>, name: &str) -> Result<T> {
+    match (given, std::env::var_os(name).filter(|value| !value.is_empty())) {
+        (None, Some(value)) => value.to_string_lossy().parse().map_err(|e: Error| e.context(name)),
+        (given, _) => Ok(given.unwrap_or_default()),
     }
 }
 

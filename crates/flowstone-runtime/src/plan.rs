@@ -32,7 +32,7 @@ pub(crate) struct Version {
 impl Version {
     fn new(engine: &Arc<Engine>, mut flow: Flow, may_freeze: bool) -> Result<Arc<Version>> {
         flow.frozen = may_freeze.then(Vec::new);
-        let routine = engine.limited(|| engine.compile(&mut flow))?;
+        let routine = engine.limited(|| engine.compile_placed(&mut flow))?;
         Ok(Arc::new(Version { routine, frozen: flow.frozen.unwrap_or_default() }))
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use flowstone_graph::{AttrValue, OpSchema, Operation};
-use flowstone_tensor::{DTypes, Result, error};
+use flowstone_tensor::{DType, DTypes, Result, error};
 use rustc_hash::FxHashMap;
 
 use crate::flow::{self, Pass};
@@ -12,10 +12,10 @@ use crate::gradient::{Backward, Rule, Term};
 use crate::lowering::Lowering;
 use crate::native::LoopCompiler;
 use crate::shape::ShapeRule;
-use crate::{Build, Context, Kernel};
+use crate::{Build, Context, Kernel, OpenAccelerator};
 
 /// Where a kernel runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {
     /// The host.
@@ -42,11 +42,44 @@ pub enum Effects {
 
 type Factory = dyn Fn(&Build<'_>) -> Result<Arc<dyn Kernel>> + Send + Sync;
 
+/// Where a kernel wants an input, or leaves an output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Memory {
+    Host,
+    Device,
+    /// An input is taken where it is, and an output is where such inputs were.
+    Any,
+}
+
+type Condition = dyn Fn(&Operation) -> bool + Send + Sync;
+
 #[derive(Clone)]
-struct KernelEntry {
+pub(crate) struct KernelEntry {
     device: Device,
     constraints: Vec<(&'static str, DTypes)>,
     factory: Arc<Factory>,
+    /// The arguments, by name, that aren't in the device's memory.
+    pinned: Vec<(&'static str, Memory)>,
+    condition: Option<Arc<Condition>>,
+}
+
+impl KernelEntry {
+    /// The memory of each input and output. As in TensorFlow, int32 is always on the host.
+    pub(crate) fn memories(&self, node: &Operation) -> (Vec<Memory>, Vec<Memory>) {
+        let usual = |dtype: DType| match dtype.is_pod() && dtype != DType::I32 {
+            true => Memory::Device,
+            false => Memory::Host,
+        };
+        let mut inputs: Vec<_> = node.input_types().iter().map(|edge| usual(edge.dtype)).collect();
+        let mut outputs: Vec<_> =
+            node.output_types().iter().map(|edge| usual(edge.dtype)).collect();
+        for &(name, memory) in &self.pinned {
+            let named = inputs[node.input_range(name).unwrap_or_default()].iter_mut();
+            let named = named.chain(&mut outputs[node.output_range(name).unwrap_or_default()]);
+            named.filter(|own| **own == Memory::Device).for_each(|own| *own = memory);
+        }
+        (inputs, outputs)
+    }
 }
 
 /// All that Flowstone knows about how to run one op.
@@ -116,8 +149,56 @@ impl OpSpec {
         constraints: &[(&'static str, DTypes)],
         factory: Arc<Factory>,
     ) -> &mut Self {
-        self.kernels.push(KernelEntry { device, constraints: constraints.to_vec(), factory });
+        let (constraints, pinned) = (constraints.to_vec(), Vec::new());
+        self.kernels.push(KernelEntry { device, constraints, factory, pinned, condition: None });
         self
+    }
+
+    /// Makes the op's CPU kernel its [`Device::Default`] one too, for nodes that meet
+    /// `constraints`. That suits a kernel which moves tensors without looking at their elements.
+    #[doc(hidden)]
+    pub fn on_any_device<const N: usize>(
+        &mut self,
+        constraints: [(&'static str, DTypes); N],
+    ) -> &mut Self {
+        self.add_kernel(Device::Default, &constraints, Arc::new(|node| node.cpu_kernel()))
+    }
+
+    /// Pins these inputs and outputs of the last kernel to host memory.
+    #[doc(hidden)]
+    pub fn host_memory(&mut self, names: &[&'static str]) -> &mut Self {
+        self.pin(names, Memory::Host)
+    }
+
+    /// Lets these inputs of the last kernel be in any memory, and these outputs in the same.
+    #[doc(hidden)]
+    pub fn any_memory(&mut self, names: &[&'static str]) -> &mut Self {
+        self.pin(names, Memory::Any)
+    }
+
+    fn pin(&mut self, names: &[&'static str], memory: Memory) -> &mut Self {
+        self.last_kernel().pinned.extend(names.iter().map(|&name| (name, memory)));
+        self
+    }
+
+    /// Limits the last kernel to nodes whose attributes meet `condition`.
+    #[doc(hidden)]
+    pub fn only_if(
+        &mut self,
+        condition: impl Fn(&Operation) -> bool + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.last_kernel().condition = Some(Arc::new(condition));
+        self
+    }
+
+    fn last_kernel(&mut self) -> &mut KernelEntry {
+        self.kernels.last_mut().expect("a kernel is added before it is described")
+    }
+
+    /// The op's lowering, whatever types it is for.
+    #[doc(hidden)]
+    pub fn declared_lowering(&self) -> Option<Lowering> {
+        self.lowering.map(|(lowering, _)| lowering)
     }
 
     /// The shape rule, for tests of it.
@@ -138,7 +219,9 @@ pub struct Registry {
     ops: FxHashMap<String, OpSpec>,
     schemas: Vec<Arc<OpSchema>>,
     pub(crate) passes: Vec<Pass>,
+    pub(crate) placed_passes: Vec<Pass>,
     pub(crate) loop_compiler: Option<LoopCompiler>,
+    pub(crate) open_accelerator: Option<OpenAccelerator>,
 }
 
 impl Default for Registry {
@@ -154,7 +237,9 @@ impl Registry {
             ops: FxHashMap::default(),
             schemas: vec![],
             passes: vec![],
+            placed_passes: vec![],
             loop_compiler: None,
+            open_accelerator: None,
         };
         flow::register_intrinsics(&mut registry);
         registry
@@ -165,6 +250,18 @@ impl Registry {
     #[doc(hidden)]
     pub fn add_pass(&mut self, pass: Pass) {
         self.passes.push(pass);
+    }
+
+    /// Like [`Registry::add_pass`], for a rewrite that comes after nodes have their devices.
+    #[doc(hidden)]
+    pub fn add_placed_pass(&mut self, pass: Pass) {
+        self.placed_passes.push(pass);
+    }
+
+    /// Sets what opens a session's GPU.
+    #[doc(hidden)]
+    pub fn set_accelerator(&mut self, open: OpenAccelerator) {
+        self.open_accelerator = Some(open);
     }
 
     /// Sets what compiles hot loops.
@@ -232,11 +329,11 @@ impl Registry {
         }
     }
 
-    pub(crate) fn build(&self, build: &Build<'_>) -> Result<Arc<dyn Kernel>> {
-        (self.find(build, Device::Cpu)?.factory)(build)
+    pub(crate) fn build(&self, build: &Build<'_>, device: Device) -> Result<Arc<dyn Kernel>> {
+        (self.find(build, device)?.factory)(build)
     }
 
-    fn find(&self, operation: &Operation, device: Device) -> Result<&KernelEntry> {
+    pub(crate) fn find(&self, operation: &Operation, device: Device) -> Result<&KernelEntry> {
         operation.check()?;
         let kernels = self.spec(operation.op()).map_or(&[][..], |spec| &spec.kernels);
         let meets = |(attr, dtypes): &(&str, DTypes)| {
@@ -245,7 +342,11 @@ impl Registry {
             operation.attrs().value(attr).is_some_and(|value| value.items().iter().all(allowed))
         };
         let on = |device| {
-            kernels.iter().rfind(|k| k.device == device && k.constraints.iter().all(meets))
+            kernels.iter().rfind(|k| {
+                k.device == device
+                    && k.constraints.iter().all(meets)
+                    && k.condition.as_ref().is_none_or(|holds| holds(operation))
+            })
         };
         let fallback = || on(Device::Default).filter(|_| device != Device::Cpu);
         on(device).or_else(fallback).ok_or_else(|| {
@@ -257,7 +358,9 @@ impl Registry {
             }
             listing +=
                 if kernels.is_empty() { ": it is unsupported" } else { ". Registered kernels:" };
-            for entry in kernels {
+            for entry in
+                kernels.iter().filter(|k| (k.device == Device::Cpu) == (device == Device::Cpu))
+            {
                 let _ = write!(listing, "\n  {:?}", entry.device);
                 for (attr, dtypes) in &entry.constraints {
                     let _ = write!(listing, "; {attr} in {dtypes}");

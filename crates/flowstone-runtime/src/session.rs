@@ -149,7 +149,15 @@ impl Session {
     ) -> Result<Vec<Tensor>> {
         let step = Step::new(self.0.engine.clone(), options.clone());
         step.check_open()?;
-        self.0.engine.limited(|| routine.run(&step, feeds)).map_err(|error| step.with_losses(error))
+        let results = self.0.engine.limited(|| match &self.0.engine.accelerator {
+            None => routine.run(&step, feeds),
+            Some(gpu) => {
+                let results = routine.run(&step, feeds)?.into_iter().map(Tensor::into_host);
+                // A run ends when its work does, so that a failure is its own.
+                results.collect::<Result<_>>().and_then(|results| gpu.finish().map(|()| results))
+            }
+        });
+        results.map_err(|error| step.with_losses(error))
     }
 
     /// Runs one op, or a function of `library`, outside the graph but on the session's resources.
@@ -219,7 +227,7 @@ impl Session {
         let fetches = (0..operation.output_types().len()).map(|index| id.output(index)).collect();
         let mut flow =
             Flow::new(&self.0.engine, &graph, &Request { feeds, fetches, targets: vec![id] })?;
-        let routine = Arc::new(self.0.engine.compile(&mut flow)?);
+        let routine = Arc::new(self.0.engine.compile_placed(&mut flow)?);
         if cacheable {
             if known.len() >= MAX_PLANS {
                 known.clear();
@@ -251,12 +259,14 @@ impl Session {
 
     /// What its runs have done so far.
     pub fn metrics(&self) -> Metrics {
-        self.0.engine.counters.snapshot()
+        let engine = &self.0.engine;
+        engine.counters.snapshot(engine.accelerator.as_ref().map(|gpu| gpu.metrics()))
     }
 
     /// Ends current and future runs with `CANCELLED`, and deletes the resources.
     pub fn close(&self) {
         self.0.engine.close();
         self.0.plans.write().clear();
+        self.0.engine.accelerator.iter().for_each(|gpu| gpu.forget_unused_constants());
     }
 }

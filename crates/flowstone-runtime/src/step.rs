@@ -10,7 +10,9 @@ use flowstone_tensor::{Bytes, Code, Error, ResourceHandle, Result, bail, error};
 
 use crate::cancel::Signal;
 use crate::engine::Engine;
-use crate::{Cancellation, FileAccess, QueueGauge, Registry, ResourceManager, RunOptions};
+use crate::{
+    Accelerator, Cancellation, FileAccess, QueueGauge, Registry, ResourceManager, RunOptions,
+};
 
 /// How many loop iterations pass between looks at the clock.
 const CHECK_PERIOD: u64 = 16;
@@ -94,6 +96,13 @@ impl Step {
     /// The session's ops.
     pub fn registry(&self) -> &Registry {
         &self.engine.registry
+    }
+
+    /// The session's GPU.
+    #[doc(hidden)]
+    #[inline]
+    pub fn accelerator(&self) -> Option<&dyn Accelerator> {
+        self.engine.accelerator.as_deref()
     }
 
     /// The session's resources.

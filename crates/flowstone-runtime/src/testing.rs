@@ -8,7 +8,9 @@ use flowstone_tensor::{Result, Tensor, error};
 use crate::engine::Engine;
 use crate::exec::invoke;
 use crate::kernel::NodeInfo;
-use crate::{Build, FileAccess, Registry, RunOptions, Session, SessionOptions, Step};
+use crate::{
+    Build, Device, DeviceChoice, FileAccess, Registry, RunOptions, Session, SessionOptions, Step,
+};
 
 /// A session over the ops that one function registers, with no limit on files.
 pub struct Harness(Arc<Engine>);
@@ -18,7 +20,11 @@ impl Harness {
     pub fn new(register: impl FnOnce(&mut Registry)) -> Harness {
         let mut registry = Registry::new();
         register(&mut registry);
-        let options = SessionOptions { files: FileAccess::unrestricted(), ..Default::default() };
+        let options = SessionOptions {
+            files: FileAccess::unrestricted(),
+            device: Some(DeviceChoice::Cpu),
+            ..Default::default()
+        };
         Harness(Engine::new(Arc::new(registry), options).expect("a valid environment"))
     }
 
@@ -33,16 +39,20 @@ impl Harness {
         let schema = OpSchema::builtin(op).ok_or_else(|| error!(NotFound, "no op {op}"))?;
         let types: Vec<_> = inputs.iter().map(|input| vec![input.dtype()]).collect();
         schema.infer_attrs(&types, &mut attrs)?;
-        let node =
-            NodeInfo { name: op.into(), operation: Arc::new(Operation::builtin(op, attrs)?) };
+        let node = NodeInfo {
+            name: op.into(),
+            operation: Arc::new(Operation::builtin(op, attrs)?),
+            device: Device::Cpu,
+        };
         let build = Build {
             name: op,
             operation: &node.operation,
             constants: &[],
             library: &Arc::default(),
             resources: &self.0.resources,
+            registry: &self.0.registry,
         };
-        let kernel = self.0.registry.build(&build)?;
+        let kernel = self.0.registry.build(&build, Device::Cpu)?;
         invoke(&*kernel, &node, &Step::new(self.0.clone(), RunOptions::default()), inputs)
     }
 

@@ -83,6 +83,13 @@ impl Variable {
         Ok(())
     }
 
+    /// Moves the value to other memory, if there is one. That doesn't count as a write.
+    #[doc(hidden)]
+    pub fn relocate(&self, copy: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
+        let mut storage = self.state.lock();
+        storage.value.as_mut().map_or(Ok(()), |value| copy(value).map(|copy| *value = copy))
+    }
+
     /// Changes the value under the variable's lock; `FAILED_PRECONDITION` if there is none.
     #[inline]
     pub fn update<T>(&self, change: impl FnOnce(&mut Tensor) -> Result<T>) -> Result<T> {

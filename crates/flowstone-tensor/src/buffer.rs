@@ -1,16 +1,18 @@
-//! Counted buffers: a header and its elements in one allocation, or a view of foreign memory.
+//! Counted buffers: a header and its elements in one allocation, or a view of foreign or device memory.
 
 use std::ptr::{self, NonNull};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering, fence};
 
 use crate::allocator::Block;
-use crate::{Budget, Charge, Element, Result, error};
+use crate::{Budget, Charge, DeviceMemory, Element, Result, error};
 
 /// A cache line, and the widest SIMD load.
 const DATA_ALIGN: usize = 64;
 
 struct Header {
     references: AtomicUsize,
+    /// Null for device memory.
     data: *mut u8,
     contents: Contents,
     block: Block,
@@ -21,6 +23,14 @@ enum Contents {
     Plain,
     Objects { count: usize, drop_all: unsafe fn(*mut u8, usize) },
     Foreign { _owner: Box<dyn Send + Sync> },
+    Device(Box<Remote>),
+}
+
+struct Remote {
+    memory: Box<dyn DeviceMemory>,
+    bytes: usize,
+    holds_bools: bool,
+    host_copy: OnceLock<Buffer>,
 }
 
 /// Shared memory that is freed with its last reference.
@@ -72,11 +82,24 @@ impl Buffer {
 
     /// A read-only view of `data`, which `owner` keeps alive.
     pub(crate) fn foreign(data: *const u8, owner: Box<dyn Send + Sync>) -> Result<Buffer> {
+        Buffer::elsewhere(data.cast_mut(), Contents::Foreign { _owner: owner })
+    }
+
+    /// Device memory whose elements take `bytes` on the host.
+    pub(crate) fn on_device(
+        memory: Box<dyn DeviceMemory>,
+        bytes: usize,
+        holds_bools: bool,
+    ) -> Result<Buffer> {
+        let remote = Remote { memory, bytes, holds_bools, host_copy: OnceLock::new() };
+        Buffer::elsewhere(ptr::null_mut(), Contents::Device(Box::new(remote)))
+    }
+
+    fn elsewhere(data: *mut u8, contents: Contents) -> Result<Buffer> {
         let (block, _) = Block::new(size_of::<Header>())
             .ok_or_else(|| error!(ResourceExhausted, "cannot allocate a tensor"))?;
-        let contents = Contents::Foreign { _owner: owner };
         // SAFETY: the block has room for the header.
-        Ok(unsafe { Buffer::in_block(block, data.cast_mut(), contents, Charge::NONE) })
+        Ok(unsafe { Buffer::in_block(block, data, contents, Charge::NONE) })
     }
 
     /// # Safety
@@ -99,6 +122,57 @@ impl Buffer {
     #[inline]
     pub(crate) fn data(&self) -> *mut u8 {
         self.header().data
+    }
+
+    #[inline]
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.data().is_null()
+    }
+
+    #[inline]
+    fn remote(&self) -> Option<&Remote> {
+        if let Contents::Device(remote) = &self.header().contents { Some(remote) } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn device_memory(&self) -> Option<&dyn DeviceMemory> {
+        self.remote().map(|remote| &*remote.memory)
+    }
+
+    pub(crate) fn has_host_copy(&self) -> bool {
+        self.remote().is_some_and(|remote| remote.host_copy.get().is_some())
+    }
+
+    /// The elements of device memory, downloaded on the first call.
+    #[cold]
+    pub(crate) fn host_copy(&self) -> Result<*mut u8> {
+        let Some(remote) = self.remote() else { return Ok(self.data()) };
+        if let Some(copy) = remote.host_copy.get() {
+            return Ok(copy.data());
+        }
+        let copy = Buffer::plain(remote.bytes, false)?;
+        // SAFETY: the buffer is new, and has this many initialised bytes.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(copy.data(), remote.bytes) };
+        remote.memory.read(0, bytes)?;
+        if remote.holds_bools {
+            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        Ok(remote.host_copy.get_or_init(|| copy).data())
+    }
+
+    /// Drops the host's copy of unique device memory that is about to change.
+    pub(crate) fn forget_host_copy(&mut self) {
+        if self.is_unique() {
+            // SAFETY: this is the only reference, and it is borrowed mutably.
+            if let Contents::Device(remote) = unsafe { &mut self.0.as_mut().contents } {
+                remote.host_copy.take();
+            }
+        }
+    }
+
+    /// A number that no other live buffer has.
+    pub(crate) fn address(&self) -> usize {
+        if self.is_on_device() { self.0.addr().get() } else { self.data().addr() }
     }
 
     /// Whether the memory is ours and nothing else refers to it.

@@ -4,6 +4,7 @@ mod allocator;
 mod budget;
 mod buffer;
 mod convert;
+mod device;
 mod dispatch;
 mod display;
 mod dtype;
@@ -17,6 +18,7 @@ mod variant;
 
 pub use budget::{Budget, Charge};
 pub use bytes::Bytes;
+pub use device::{CopyAxis, DeviceMemory};
 pub use dtype::{DType, DTypes};
 pub use element::Element;
 pub use error::{Code, Error, Result};

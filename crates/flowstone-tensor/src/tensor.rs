@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::slice;
 
 use crate::buffer::Buffer;
-use crate::{Bytes, DType, Element, ResourceHandle, Result, Shape, Variant, bail, ensure, error};
+use crate::{
+    Bytes, CopyAxis, DType, Element, ResourceHandle, Result, Shape, Variant, bail, ensure, error,
+};
 
 const INLINE_BYTES: usize = 16;
 
@@ -13,11 +15,11 @@ const INLINE_BYTES: usize = 16;
 #[derive(Clone)]
 pub struct Tensor {
     /// The elements; or, beside a buffer, their byte offset into it.
-    inline: [u64; 2],
-    buffer: Option<Buffer>,
-    len: usize,
-    shape: Shape,
-    dtype: DType,
+    pub(crate) inline: [u64; 2],
+    pub(crate) buffer: Option<Buffer>,
+    pub(crate) len: usize,
+    pub(crate) shape: Shape,
+    pub(crate) dtype: DType,
 }
 
 /// An empty float32 vector, as in TensorFlow.
@@ -136,20 +138,21 @@ impl Tensor {
     }
 
     #[inline]
-    fn data(&self) -> *const u8 {
-        match &self.buffer {
-            Some(buffer) => buffer.data().wrapping_add(self.inline[0] as usize),
-            None => self.inline.as_ptr().cast(),
-        }
+    fn data(&self) -> Result<*const u8> {
+        let Some(buffer) = &self.buffer else { return Ok(self.inline.as_ptr().cast()) };
+        let start = if buffer.is_on_device() { buffer.host_copy()? } else { buffer.data() };
+        Ok(start.wrapping_add(self.inline[0] as usize))
     }
 
     #[inline]
     fn data_mut(&mut self) -> Result<*mut u8> {
-        if !self.is_unique() {
+        if self.is_on_device() {
+            *self = self.downloaded()?;
+        } else if !self.is_unique() {
             *self = self.deep_copy()?;
         }
-        Ok(match self.buffer {
-            Some(_) => self.data().cast_mut(),
+        Ok(match &self.buffer {
+            Some(buffer) => buffer.data().wrapping_add(self.inline[0] as usize),
             None => self.inline.as_mut_ptr().cast(),
         })
     }
@@ -166,7 +169,7 @@ impl Tensor {
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         self.expect_type::<T>(self.dtype.storage())?;
         // SAFETY: the data holds `len` aligned values of `T`.
-        Ok(unsafe { slice::from_raw_parts(self.data().cast(), self.len) })
+        Ok(unsafe { slice::from_raw_parts(self.data()?.cast(), self.len) })
     }
 
     /// The elements for writing. A shared tensor is copied first.
@@ -182,7 +185,7 @@ impl Tensor {
     pub fn cells<T: Element>(&self) -> Result<&[T]> {
         self.expect_type::<T>(self.dtype.cell())?;
         // SAFETY: a cell has its element's size, accepts any bits, and `is_aligned` holds for it.
-        Ok(unsafe { slice::from_raw_parts(self.data().cast(), self.len) })
+        Ok(unsafe { slice::from_raw_parts(self.data()?.cast(), self.len) })
     }
 
     /// Like [`Tensor::cells`], for writing.
@@ -198,7 +201,7 @@ impl Tensor {
     pub fn bytes(&self) -> Result<&[u8]> {
         ensure!(self.dtype.is_pod(), "a {} tensor is not plain bytes", self.dtype);
         // SAFETY: plain elements have no padding.
-        Ok(unsafe { slice::from_raw_parts(self.data(), self.byte_size()) })
+        Ok(unsafe { slice::from_raw_parts(self.data()?, self.byte_size()) })
     }
 
     /// The bytes of a tensor of numbers, for writing. Not for bool, which has invalid values.
@@ -236,7 +239,7 @@ impl Tensor {
 
     /// Equal for tensors that start at the same place in one buffer. Inline values have none.
     pub fn buffer_id(&self) -> Option<usize> {
-        self.buffer.as_ref().map(|_| self.data().addr())
+        self.buffer.as_ref().map(|buffer| buffer.address() + self.inline[0] as usize)
     }
 
     /// The same elements in another shape, without a copy.
@@ -252,8 +255,9 @@ impl Tensor {
     /// The same bytes as another plain type, without a copy where alignment allows.
     pub fn bitcast(mut self, dtype: DType, shape: impl Into<Shape>) -> Result<Tensor> {
         let shape = shape.into();
+        self = self.into_host()?;
         let len = Tensor::check_byte_size(dtype, &shape, self.bytes()?.len())?;
-        if dtype == DType::Bool || !is_aligned(self.data(), dtype) {
+        if dtype == DType::Bool || !is_aligned(self.data()?, dtype) {
             return Tensor::from_bytes(dtype, shape, self.bytes()?);
         }
         (self.dtype, self.shape, self.len) = (dtype, shape, len);
@@ -274,7 +278,7 @@ impl Tensor {
     #[inline]
     fn part(&self, start: usize, len: usize, shape: Shape) -> Result<Tensor> {
         let size = self.dtype.size();
-        if len == 0 || (self.dtype.is_pod() && len * size <= INLINE_BYTES) {
+        if len == 0 || (self.dtype.is_pod() && len * size <= INLINE_BYTES && !self.is_on_device()) {
             let mut small = Tensor::scratch(self.dtype, shape)?;
             small.copy_from(0, self, start, len)?;
             return Ok(small);
@@ -319,13 +323,17 @@ impl Tensor {
             source.len,
             self.len
         );
+        let run = [CopyAxis { len: count, to: 1, from: 1 }];
+        if count == 0 || (self.is_on_device() && self.copy_on_device(to, source, from, &run)?) {
+            return Ok(());
+        }
         if self.dtype.is_pod() {
             let size = self.dtype.size();
             // SAFETY: both ranges were checked, the types agree, and `data_mut` makes the target
             // ours alone, so they don't overlap.
             unsafe {
                 let target = self.data_mut()?.add(to * size);
-                target.copy_from_nonoverlapping(source.data().add(from * size), count * size);
+                target.copy_from_nonoverlapping(source.data()?.add(from * size), count * size);
             }
             return Ok(());
         }
@@ -337,7 +345,7 @@ impl Tensor {
 
     /// A copy in memory of its own.
     pub fn deep_copy(&self) -> Result<Tensor> {
-        let mut copy = Tensor::scratch(self.dtype, &self.shape)?;
+        let mut copy = self.scratch_beside(&self.shape)?;
         copy.copy_from(0, self, 0, self.len)?;
         Ok(copy)
     }

@@ -22,8 +22,9 @@ pub use dataflow::{Dataflow, QueueOrder};
 pub use flowstone_graph::{AttrValue, Attrs, Graph, Node, NodeBuilder, NodeId, Output};
 pub use flowstone_runtime::gradient::{Backward, Term};
 pub use flowstone_runtime::{
-    Build, Cancellation, Context, Device, Effects, FileAccess, Kernel, Metrics, OpSpec, OpTime,
-    OptLevel, Plan, QueueMetrics, Registry, RunOptions, SessionOptions, Trace,
+    Build, Cancellation, Context, Device, DeviceChoice, Effects, FileAccess, GpuInfo, GpuMetrics,
+    Kernel, Metrics, OpSpec, OpTime, OptLevel, Plan, QueueMetrics, Registry, RunOptions,
+    SessionOptions, Trace,
 };
 pub use flowstone_tensor::{
     Bytes, Code, Complex32, Complex64, DType, DTypes, Element, Error, PartialShape, Result, Shape,
@@ -32,4 +33,4 @@ pub use flowstone_tensor::{
 pub use gradients::{Gradients, gradients};
 pub use model::{Model, ModelFiles, ModelOptions, Signature, TensorSpec};
 pub use queue::{Queue, QueueElement};
-pub use session::{Session, registry};
+pub use session::{Session, gpus, registry};

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::{Arc, LazyLock};
 
-use crate::{Graph, Registry, Result, SessionOptions};
+use crate::{GpuInfo, Graph, Registry, Result, SessionOptions};
 
 /// The built-in ops and compiler passes. Clone the [`Registry`] to add ops of your own.
 pub fn registry() -> Arc<Registry> {
@@ -17,9 +17,20 @@ pub fn registry() -> Arc<Registry> {
         flowstone_ops_data::register(&mut registry);
         flowstone_ops_training::register(&mut registry);
         flowstone_compiler::register(&mut registry);
+        #[cfg(feature = "gpu")]
+        flowstone_gpu::register(&mut registry);
         Arc::new(registry)
     });
     BUILT_IN.clone()
+}
+
+/// The machine's GPUs, with the one that sessions use first. There are none without a driver, or
+/// without the `gpu` feature.
+pub fn gpus() -> Vec<GpuInfo> {
+    #[cfg(feature = "gpu")]
+    return flowstone_gpu::devices();
+    #[cfg(not(feature = "gpu"))]
+    Vec::new()
 }
 
 /// Runs a graph, and holds its variables, queues and tables. Any number of threads may use it at

@@ -16,7 +16,10 @@ pub(super) fn clusters(flow: &Flow, is_fusable: &[bool], fates: &[Fate]) -> Vec<
     // Each source of a node, and whether the edge may lie inside a group.
     let edges = |id: NodeId| {
         let joins = move |source: usize| {
-            is_fusable[id.index()] && is_fusable[source] && fates[source] == fates[id.index()]
+            is_fusable[id.index()]
+                && is_fusable[source]
+                && fates[source] == fates[id.index()]
+                && flow.nodes[source].device == flow[id].device
         };
         let data = flow[id]
             .inputs

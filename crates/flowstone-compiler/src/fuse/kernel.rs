@@ -1,12 +1,12 @@
 //! The kernel of a region: plans for the shapes that it has seen, and a way to do without them.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use flowstone_math::elementwise::{Binary, Operand};
 use flowstone_math::fused::{Expression, Plan};
-use flowstone_runtime::OptLevel;
 use flowstone_runtime::prelude::*;
+use flowstone_runtime::{Accelerator, OptLevel};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -117,7 +117,9 @@ impl Fused {
     }
 
     fn run_unfused(&self, ctx: &mut Context<'_>) -> Result<()> {
-        self.fallback.get_or_init(|| Fallback::new(&self.region, self.level)).run(ctx)
+        self.fallback
+            .get_or_init(|| Fallback::new(&self.region, self.region.pieces(self.level)))
+            .run(ctx)
     }
 }
 
@@ -133,6 +135,40 @@ impl Kernel for Fused {
             return self.run(&self.specialise(ctx), ctx);
         }
         self.run_unfused(ctx)
+    }
+}
+
+/// A region as one shader.
+pub(super) struct FusedOnDevice {
+    accelerator: Arc<dyn Accelerator>,
+    expression: Expression,
+    arrays: Vec<Tensor>,
+    fallback: Fallback,
+}
+
+impl FusedOnDevice {
+    pub(super) fn new(region: &Region, accelerator: Arc<dyn Accelerator>) -> Result<FusedOnDevice> {
+        let ((expression, arrays), mut tasks) = (region.expression(), region.tasks());
+        let arrays = arrays.iter().map(|array| accelerator.upload_constant(array));
+        let arrays = arrays.collect::<Result<_>>()?;
+        let constants =
+            tasks.iter_mut().flat_map(|task| &mut task.inputs).flat_map(|v| &mut v.constant);
+        for constant in constants.filter(|constant| constant.dtype() == DType::F32) {
+            *constant = accelerator.upload_constant(constant)?;
+        }
+        Ok(FusedOnDevice {
+            accelerator,
+            expression,
+            arrays,
+            fallback: Fallback::new(region, tasks),
+        })
+    }
+}
+
+impl Kernel for FusedOnDevice {
+    fn compute(&self, ctx: &mut Context<'_>) -> Result<()> {
+        let is_done = self.accelerator.evaluate(&self.expression, ctx, &self.arrays)?;
+        if is_done { Ok(()) } else { self.fallback.run(ctx) }
     }
 }
 
@@ -163,8 +199,7 @@ struct Fallback {
 }
 
 impl Fallback {
-    fn new(region: &Region, level: OptLevel) -> Fallback {
-        let pieces = region.pieces(level);
+    fn new(region: &Region, pieces: Vec<Task>) -> Fallback {
         let values = region.inputs.iter().chain(pieces.iter().flat_map(|task| &task.outputs));
         let registers: FxHashMap<Output, usize> = values.map(|value| value.id).zip(0..).collect();
         let results: Vec<usize> = region.outputs.iter().map(|value| registers[&value.id]).collect();

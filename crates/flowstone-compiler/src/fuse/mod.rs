@@ -6,18 +6,18 @@
 mod cluster;
 mod fate;
 mod kernel;
-mod recipe;
 mod region;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use flowstone_runtime::Device;
 use flowstone_runtime::flow::{Flow, FlowNode, Role};
+use flowstone_runtime::lowering::{Obstacle, Recipe};
 use flowstone_runtime::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use kernel::Fused;
-use recipe::{Obstacle, Recipe, known_value};
+use kernel::{Fused, FusedOnDevice};
 use region::{Member, Region, Task, Value};
 
 /// The nodes that were left alone, by reason.
@@ -48,9 +48,25 @@ pub(crate) fn run(flow: &mut Flow) -> Result<()> {
     let leftovers: Vec<String> =
         leftovers.iter().map(|(reason, ids)| describe_leftovers(flow, reason, ids)).collect();
     let is_changed = !groups.is_empty();
-    replace(flow, groups);
+    replace(flow, groups)?;
     flow.notes.extend(leftovers);
     if is_changed { flow.tidy() } else { Ok(()) }
+}
+
+/// The value of a constant, even one that has control inputs.
+fn known_value(flow: &Flow, value: Output) -> Option<&Tensor> {
+    if let Role::Constant(value) = &flow[value.node].role { Some(value) } else { None }
+}
+
+fn recipe_of(flow: &Flow, id: NodeId) -> Option<Result<Recipe, Obstacle>> {
+    let node = Some(&flow[id]).filter(|node| matches!(node.role, Role::Kernel))?;
+    let constant = |index: usize| known_value(flow, node.inputs[index]);
+    match Recipe::of(node, flow.registry().lowering(node)?, &constant)? {
+        Ok(Recipe::Reduce { .. } | Recipe::Softmax) if node.device == Device::Gpu => {
+            Some(Err("on a GPU, reductions have kernels of their own"))
+        }
+        recipe => Some(recipe),
+    }
 }
 
 fn recipes(flow: &Flow, is_native: &[bool], leftovers: &mut Leftovers) -> Vec<Option<Recipe>> {
@@ -63,7 +79,7 @@ fn recipes(flow: &Flow, is_native: &[bool], leftovers: &mut Leftovers) -> Vec<Op
             let inputs = &flow[id].inputs;
             is_bool(id.into()) && is_bool(inputs[0]) && !inputs.iter().any(is_fused)
         };
-        recipes.push(match Recipe::of(flow, id) {
+        recipes.push(match recipe_of(flow, id) {
             _ if is_native[id.index()] => None,
             Some(Ok(recipe)) if !is_plain_logic() => Some(recipe),
             Some(Err(obstacle)) => {
@@ -84,7 +100,7 @@ fn member(flow: &Flow, id: NodeId, recipe: Recipe) -> Option<Member> {
     Some(Member { recipe, task: Task { kernel: flow.detach(id).ok()?, inputs, outputs } })
 }
 
-fn replace(flow: &mut Flow, groups: Vec<(Vec<NodeId>, Vec<Member>)>) {
+fn replace(flow: &mut Flow, groups: Vec<(Vec<NodeId>, Vec<Member>)>) -> Result<()> {
     let mut homes: Vec<NodeId> = flow.ids().collect();
     for ((ids, _), home) in groups.iter().zip(flow.nodes.len() as u32..) {
         ids.iter().for_each(|id| homes[id.index()] = NodeId(home));
@@ -114,15 +130,22 @@ fn replace(flow: &mut Flow, groups: Vec<(Vec<NodeId>, Vec<Member>)>) {
         controls.dedup();
         let (operation, inputs) =
             (region.operation(), region.inputs.iter().map(|value| value.id).collect());
-        let kernel = Arc::new(Fused::new(region, flow.level()));
+        let device = flow[ids[0]].device;
+        let kernel: Arc<dyn Kernel> = match flow.accelerator().filter(|_| device == Device::Gpu) {
+            Some(gpu) => {
+                Arc::new(FusedOnDevice::new(&region, gpu.clone()).map_err(|e| e.at_node(&name))?)
+            }
+            None => Arc::new(Fused::new(region, flow.level())),
+        };
         flow.notes.push(describe_group(flow, &name, &ids));
         flow.push(FlowNode::new(name, operation, Role::Built(kernel), inputs));
-        flow[home].controls = controls;
+        (flow[home].controls, flow[home].device) = (controls, device);
     }
     let reads = flow.nodes.iter_mut().flat_map(|node| &mut node.inputs).chain(&mut flow.fetches);
     reads.for_each(|value| *value = moved.get(value).copied().unwrap_or(*value));
     let waits = flow.nodes.iter_mut().flat_map(|node| &mut node.controls).chain(&mut flow.targets);
     waits.for_each(|id| *id = homes[id.index()]);
+    Ok(())
 }
 
 fn describe_group(flow: &Flow, name: &str, ids: &[NodeId]) -> String {

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use flowstone_math::fused::{Expression, Term, TermId};
 use flowstone_runtime::OptLevel;
 use flowstone_runtime::flow::{Detached, plain_operation};
+use flowstone_runtime::lowering::Recipe;
 use flowstone_runtime::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::kernel::Fused;
-use super::recipe::Recipe;
 
 /// A tensor of the flow, with what a region needs to know of it.
 #[derive(Clone)]
@@ -92,12 +92,17 @@ impl Region {
         (Expression { terms, outputs }, arrays)
     }
 
+    /// The members, one by one.
+    pub(super) fn tasks(&self) -> Vec<Task> {
+        self.members.iter().map(|member| member.task.clone()).collect()
+    }
+
     /// The same work in smaller pieces: the members that a shape can make unfit run alone, and
     /// the stretches between them stay fused. With no such member, every one runs alone.
     pub(super) fn pieces(&self, level: OptLevel) -> Vec<Task> {
         let is_firm = |member: &Member| !member.recipe.depends_on_shape();
         if self.members.iter().all(is_firm) {
-            return self.members.iter().map(|member| member.task.clone()).collect();
+            return self.tasks();
         }
         let mut needed: FxHashSet<Output> = self.outputs.iter().map(|value| value.id).collect();
         let mut pieces = Vec::new();

@@ -111,7 +111,7 @@ fn spill(plan: &Plan, cells: &[u64], host: &mut Host<'_>, slot: u32) {
 /// The cell for a tensor, if it is a scalar of this type.
 #[inline]
 pub(super) fn bits_of(value: &Tensor, dtype: DType) -> Option<u64> {
-    match *value.bytes().ok().filter(|_| value.rank() == 0 && value.dtype() == dtype)? {
+    match *(value.rank() == 0 && value.dtype() == dtype).then(|| value.bytes())?.ok()? {
         [a] => Some(a.into()),
         [a, b, c, d] => Some(u32::from_le_bytes([a, b, c, d]).into()),
         ref bytes => Some(u64::from_le_bytes(bytes.try_into().ok()?)),

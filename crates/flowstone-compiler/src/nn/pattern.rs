@@ -29,10 +29,12 @@ impl<'a> Patterns<'a> {
         found.then(|| Patterns { flow, consumers: flow.consumers() })
     }
 
-    /// The op of a node that runs its own kernel and whose first output is `f32`; otherwise empty.
+    /// The op of a node that runs its own CPU kernel and whose first output is `f32`; otherwise empty.
     pub(super) fn op(&self, id: NodeId) -> &'a str {
         let node = &self.flow[id];
-        let plain = matches!(node.role, Role::Kernel) && self.dtype(id.into()) == DType::F32;
+        let plain = matches!(node.role, Role::Kernel)
+            && node.device == Cpu
+            && self.dtype(id.into()) == DType::F32;
         if plain { node.op() } else { "" }
     }
 

@@ -44,8 +44,8 @@ impl Folder {
 
     /// The first free constant with this value, which is `id` if none came before.
     pub(super) fn first_constant(&mut self, value: &Tensor, id: NodeId) -> NodeId {
-        match value.bytes() {
-            Ok(bytes) if bytes.len() <= SMALL => *self
+        match (value.byte_size() <= SMALL && !value.is_on_device()).then(|| value.bytes()) {
+            Some(Ok(bytes)) => *self
                 .constants
                 .entry((value.dtype(), value.shape().clone(), bytes.to_vec()))
                 .or_insert(id),
@@ -58,7 +58,9 @@ impl Folder {
         let node = &flow[id];
         let key = (node.op().to_owned(), node.inputs.clone(), node.controls.clone());
         let rivals = self.nodes.entry(key).or_default();
-        let twin = rivals.iter().copied().find(|&rival| settings(&flow[rival]).eq(settings(node)));
+        let twin = rivals.iter().copied().find(|&rival| {
+            flow[rival].is_placed_like(node) && settings(&flow[rival]).eq(settings(node))
+        });
         if twin.is_none() && rivals.len() < MAX_RIVALS {
             rivals.push(id);
         }

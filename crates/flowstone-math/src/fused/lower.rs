@@ -2,7 +2,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Expression, MAX_TERMS, Pairing, Term};
+use super::{Expression, MAX_TERMS, Term};
 use crate::broadcast::{Dims, broadcast_dims};
 use crate::elementwise::{Binary, Unary};
 use crate::reduce::{ROW_BLOCK, Reduction};
@@ -134,12 +134,7 @@ impl Program {
             Term::Binary(op, pairing, x, y) => {
                 let (x, y) = (view(x)?, view(y)?);
                 let (x_dims, y_dims) = (self.dims(x), self.dims(y));
-                let is_valid = match pairing {
-                    Pairing::Broadcast => true,
-                    Pairing::Same => x_dims == y_dims,
-                    Pairing::SameOrScalar => y_dims.is_empty() || x_dims == y_dims,
-                    Pairing::Bias => x_dims.len() >= 2 && y_dims[..] == [x.width],
-                };
+                let is_valid = pairing.accepts(&x_dims, &y_dims);
                 let dims = broadcast_dims(&x_dims, &y_dims).filter(|_| is_valid)?;
                 checked_len(&dims)?;
                 if op == Binary::Mul && x == y {

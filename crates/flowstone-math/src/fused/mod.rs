@@ -36,6 +36,18 @@ pub enum Pairing {
     Bias,
 }
 
+impl Pairing {
+    /// Whether it allows these shapes, given that they broadcast.
+    pub fn accepts(self, x: &[usize], y: &[usize]) -> bool {
+        match self {
+            Pairing::Broadcast => true,
+            Pairing::Same => x == y,
+            Pairing::SameOrScalar => y.is_empty() || x == y,
+            Pairing::Bias => x.len() >= 2 && y == &x[x.len() - 1..],
+        }
+    }
+}
+
 /// One value of an [`Expression`]. Negative axes count from the end.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Term {

@@ -116,7 +116,7 @@ fn stack(node: &Build<'_>) -> Result<impl Kernel + use<>> {
             "Operation expected a list with {expected} elements but got a list with {length} elements."
         );
         let shape = list.common_shape(ctx.input(1), list.items.present().map(|(_, item)| item))?;
-        ctx.set_output(0, batch::stack(list.dtype, &shape, list.items.iter())?)
+        ctx.set_output(0, batch::stack_in_place(list.dtype, &shape, list.items.iter())?)
     })
 }
 
@@ -127,7 +127,7 @@ fn gather(ctx: &mut Context<'_>) -> Result<()> {
     indices.iter().try_for_each(|&index| list.position(index).map(drop))?;
     let items = indices.iter().map(|&index| list.items.get(index as usize));
     let shape = list.common_shape(ctx.input(2), items.clone().flatten())?;
-    ctx.set_output(0, batch::stack(list.dtype, &shape, items)?)
+    ctx.set_output(0, batch::stack_in_place(list.dtype, &shape, items)?)
 }
 
 fn concat(node: &Build<'_>) -> Result<impl Kernel + use<>> {

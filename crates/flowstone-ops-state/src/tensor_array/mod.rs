@@ -160,7 +160,7 @@ fn gather(node: &Build<'_>) -> Result<impl Kernel + use<>> {
             declared.accepts(&shape),
             "element_shape {declared} does not match element 0: {shape}"
         );
-        ctx.set_output(0, batch::stack(dtype, &shape, values.iter().map(Some))?)
+        ctx.set_output(0, batch::stack_in_place(dtype, &shape, values.iter().map(Some))?)
     })
 }
 

@@ -13,7 +13,7 @@ use super::program::{Action, Op, Port, Program, Routine, UNREAD};
 use crate::flow::{Flow, FlowNode, FrameId, Frames, Role, plain_operation, postorder};
 use crate::kernel::NodeInfo;
 use crate::lowering::Lowering;
-use crate::{Effects, OptLevel};
+use crate::{Device, Effects, OptLevel};
 
 /// TensorFlow's default for `parallel_iterations`, and our limit on it.
 const PARALLEL_ITERATIONS: (usize, usize) = (10, 1024);
@@ -456,7 +456,11 @@ impl<'a> Layout<'a> {
             token: UNREAD,
             forwards: false,
             element: None,
-            node: NodeInfo { name, operation: Arc::new(plain_operation("While", &[], &[])) },
+            node: NodeInfo {
+                name,
+                operation: Arc::new(plain_operation("While", &[], &[])),
+                device: Device::Cpu,
+            },
         });
     }
 

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use super::program::{Action, Program, Routine};
+use crate::Device;
 
 impl Routine {
     /// The kernels and loops in the order in which they run, then what the passes had to say.
@@ -27,6 +28,9 @@ impl Program {
                 kind.escape_debug().to_string(),
                 op.node.name.escape_debug()
             );
+            if op.node.device == Device::Gpu {
+                text.push_str(" [gpu]");
+            }
             if let Action::Fail(error) = &op.action {
                 let _ = write!(text, " (fails if it runs: {})", error.message().escape_debug());
             }

@@ -26,7 +26,7 @@ impl Flow {
 impl Detached {
     /// Another kernel under this node's name.
     pub fn replaced(&self, operation: Operation, kernel: Arc<dyn Kernel>) -> Detached {
-        let node = NodeInfo { name: self.node.name.clone(), operation: Arc::new(operation) };
+        let node = NodeInfo { operation: Arc::new(operation), ..self.node.clone() };
         Detached { kernel, node }
     }
 

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Flow, FlowNode, Role, intrinsic, plain_operation};
 use crate::engine::Engine;
-use crate::{Effects, Function};
+use crate::{Device, Effects, Function, place};
 
 /// Beyond either limit a function is called instead of inlined.
 const MAX_INLINE_DEPTH: usize = 48;
@@ -59,6 +59,8 @@ pub(super) struct Inliner {
     outputs: FxHashMap<NodeId, Vec<Output>>,
     operations: FxHashMap<Signature, Arc<Operation>>,
     inlined_nodes: usize,
+    /// The device that the node being expanded asks for.
+    callers_device: Option<Device>,
 }
 
 impl Flow {
@@ -75,7 +77,8 @@ impl Flow {
             engine: engine.clone(),
         };
         let (pending, outputs, operations) = Default::default();
-        let mut inliner = Inliner { flow, pending, outputs, operations, inlined_nodes: 0 };
+        let mut inliner =
+            Inliner { flow, pending, outputs, operations, inlined_nodes: 0, callers_device: None };
         inliner.copy_request(graph, request)?;
         inliner.expand_all();
         inliner.flow.tidy()?;
@@ -157,6 +160,8 @@ impl Inliner {
                 role,
                 inputs: node.inputs.iter().map(|&input| copies.value(input)).collect(),
                 controls: node.controls.iter().map(|&control| copies.control(control)).collect(),
+                device: Device::Cpu,
+                requested: place::requested_device(graph, node).or(self.callers_device),
                 scope_len: prefix.len(),
             });
             if functional {
@@ -191,6 +196,7 @@ impl Inliner {
     fn expand(&mut self, id: NodeId, scope: &Scope, branching: bool) -> Result<Vec<Output>> {
         let node = self.flow[id].clone();
         let name = &node.name;
+        self.callers_device = node.requested;
         let dtypes = node.input_types().iter().map(|edge| edge.dtype);
         // A control edge from a switch would not say which of its outputs is live.
         let mut inputs: Vec<_> = node

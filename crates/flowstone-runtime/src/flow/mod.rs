@@ -22,7 +22,9 @@ pub(crate) use intrinsic::register as register_intrinsics;
 
 use crate::engine::Engine;
 use crate::kernel::NodeInfo;
-use crate::{Effects, Function, Kernel, OptLevel, Registry, RunOptions, Step, Variable};
+use crate::{
+    Accelerator, Device, Effects, Function, Kernel, OptLevel, Registry, RunOptions, Step, Variable,
+};
 
 /// A rewrite of a flow; see [`Registry::add_pass`].
 pub type Pass = fn(&mut Flow) -> Result<()>;
@@ -76,6 +78,10 @@ pub struct FlowNode {
     pub inputs: Vec<Output>,
     /// The nodes that it waits for, and whose deadness it shares.
     pub controls: Vec<NodeId>,
+    /// Where it runs, once the flow is placed.
+    pub device: Device,
+    /// The device that it, or the call that it was inlined from, asks for.
+    pub(crate) requested: Option<Device>,
     /// Where in `name` the node's own name starts.
     pub(crate) scope_len: usize,
 }
@@ -97,7 +103,16 @@ impl FlowNode {
         inputs: Vec<Output>,
     ) -> FlowNode {
         let (name, operation) = (name.into(), operation.into());
-        FlowNode { name, operation, role, inputs, controls: Vec::new(), scope_len: 0 }
+        FlowNode {
+            name,
+            operation,
+            role,
+            inputs,
+            controls: Vec::new(),
+            device: Device::Cpu,
+            requested: None,
+            scope_len: 0,
+        }
     }
 
     /// A constant that any frame may read.
@@ -116,8 +131,13 @@ impl FlowNode {
         matches!(self.role, Role::Constant(_)) && self.controls.is_empty()
     }
 
+    /// Whether two nodes ask for the same device.
+    pub fn is_placed_like(&self, other: &FlowNode) -> bool {
+        self.requested == other.requested
+    }
+
     pub(crate) fn info(&self) -> NodeInfo {
-        NodeInfo { name: self.name.clone(), operation: self.operation.clone() }
+        NodeInfo { name: self.name.clone(), operation: self.operation.clone(), device: self.device }
     }
 }
 
@@ -181,6 +201,29 @@ impl Flow {
     /// The session's ops.
     pub fn registry(&self) -> &Registry {
         &self.engine.registry
+    }
+
+    /// The session's GPU.
+    pub fn accelerator(&self) -> Option<&Arc<dyn Accelerator>> {
+        self.engine.accelerator.as_ref()
+    }
+
+    /// For each node, whether it probably works on scalars, if feeds have their declared shapes.
+    pub fn likely_scalars(&self) -> Vec<bool> {
+        let mut scalar = vec![false; self.nodes.len()];
+        for id in self.ids() {
+            let node = &self[id];
+            let mut forward = node.inputs.iter().filter(|input| input.node < id);
+            scalar[id.index()] = match &node.role {
+                Role::Constant(value) => value.rank() == 0,
+                Role::Feed(index) => self.declared_shapes[*index].rank() == Some(0),
+                Role::Switch => scalar[node.inputs[0].node.index()],
+                Role::Kernel if self.registry().lowering(node).is_none() => false,
+                Role::Built(_) | Role::Call(_) => false,
+                _ => forward.all(|input| scalar[input.node.index()]),
+            };
+        }
+        scalar
     }
 
     /// The session's level.

@@ -1,7 +1,11 @@
 //! The small vocabulary in which ops describe themselves to the compiler.
 
+mod recipe;
+
 use flowstone_math::elementwise::{Binary, Unary};
 use flowstone_math::reduce::Reduction;
+
+pub use recipe::{Obstacle, Recipe};
 
 /// What an op means, for fusing it or compiling it to native code. The op's kernel stays in charge
 /// wherever the compiler declines, and for every error.

@@ -5,13 +5,14 @@
 use flowstone_math::elementwise::{Binary, Unary};
 use flowstone_math::fused::{Pairing, Term, TermId};
 use flowstone_math::reduce::Reduction;
-use flowstone_runtime::flow::{Flow, Role};
-use flowstone_runtime::lowering::VectorOp;
-use flowstone_runtime::prelude::*;
+
+use super::VectorOp;
+use crate::prelude::*;
 
 /// What a node computes, with its attributes and constant arguments read.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Recipe {
+#[allow(missing_docs)]
+pub enum Recipe {
     Same,
     Unary(Unary),
     /// A function of all the inputs, from left to right.
@@ -39,23 +40,22 @@ pub(super) enum Recipe {
 }
 
 /// Why a node that has a lowering is left out of every region.
-pub(super) type Obstacle = &'static str;
+pub type Obstacle = &'static str;
 
 const OTHER_TYPE: Obstacle = "only float32 is fused";
 const OTHER_AXIS: Obstacle = "only one constant axis, the last, is fused";
 
-/// The value of a constant, even one that has control inputs.
-pub(super) fn known_value(flow: &Flow, value: Output) -> Option<&Tensor> {
-    if let Role::Constant(value) = &flow[value.node].role { Some(value) } else { None }
-}
-
 impl Recipe {
     /// The recipe of a node, or `None` if it isn't of a kind that fusion deals in.
-    pub(super) fn of(flow: &Flow, id: NodeId) -> Option<Result<Recipe, Obstacle>> {
-        let node = Some(&flow[id]).filter(|node| matches!(node.role, Role::Kernel))?;
-        match flow.registry().lowering(node)? {
+    /// `constant` gives the inputs whose values are known.
+    pub fn of<'a>(
+        node: &Operation,
+        lowering: Lowering,
+        constant: &dyn Fn(usize) -> Option<&'a Tensor>,
+    ) -> Option<Result<Recipe, Obstacle>> {
+        match lowering {
             Lowering::Element(op) => Some(Recipe::of_element(node, op)),
-            Lowering::Vector(op) => Some(Recipe::of_vector(flow, id, op)),
+            Lowering::Vector(op) => Some(Recipe::of_vector(node, op, constant)),
             _ => None,
         }
     }
@@ -94,9 +94,11 @@ impl Recipe {
         })
     }
 
-    fn of_vector(flow: &Flow, id: NodeId, op: VectorOp) -> Result<Recipe, Obstacle> {
-        let node = &flow[id];
-        let constant = |index: usize| known_value(flow, node.inputs[index]);
+    fn of_vector<'a>(
+        node: &Operation,
+        op: VectorOp,
+        constant: &dyn Fn(usize) -> Option<&'a Tensor>,
+    ) -> Result<Recipe, Obstacle> {
         // Ranks are unknown until a run, but the first axis is seldom the last too.
         let axis = |index: usize, most_rank: usize| {
             let axis = constant(index).filter(|axis| axis.len() == 1 && axis.rank() <= most_rank);
@@ -141,7 +143,7 @@ impl Recipe {
     }
 
     /// Whether valid shapes can make it unfit for fusion.
-    pub(super) fn depends_on_shape(self) -> bool {
+    pub fn depends_on_shape(self) -> bool {
         matches!(
             self,
             Recipe::Reduce { .. } | Recipe::Split { .. } | Recipe::Select { broadcasts: false }
@@ -149,7 +151,7 @@ impl Recipe {
     }
 
     /// Those of a node's inputs that hold data, rather than settings that the recipe has read.
-    pub(super) fn operands<T>(self, inputs: &[T]) -> &[T] {
+    pub fn operands<T>(self, inputs: &[T]) -> &[T] {
         match self {
             Recipe::Split { .. } => &inputs[1..],
             Recipe::Unary(_) | Recipe::WithConstant(..) | Recipe::Reduce { .. } => &inputs[..1],
@@ -158,7 +160,7 @@ impl Recipe {
     }
 
     /// Adds the terms of one output, given those of the [operands](Recipe::operands).
-    pub(super) fn write(self, output: usize, args: &[TermId], terms: &mut Vec<Term>) -> TermId {
+    pub fn write(self, output: usize, args: &[TermId], terms: &mut Vec<Term>) -> TermId {
         use Pairing::{Broadcast, Same, SameOrScalar};
         let mut add = |term| {
             terms.push(term);

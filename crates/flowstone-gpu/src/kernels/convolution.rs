@@ -1,0 +1,144 @@
+//! Two-dimensional convolutions and their gradients, as products that read images in place.
+
+use super::window::{self, MOST_TAPS, Window};
+use super::{dims, has_channels_last, kernel};
+use crate::prelude::*;
+use crate::product::Product;
+
+/// Rows are output pixels, steps are a filter's weights, and batches are groups.
+const FORWARD: &str = "
+fn row_of(batch: u32, row: u32) -> vec3<i32> { return window_of(row) + vec3(i32(batch * p.inputs), 0, 0); }
+fn step_of(step: u32) -> vec3<i32> { return tap_of(step / p.inputs, step % p.inputs); }
+fn right_at(batch: u32, step: u32, column: u32) -> f32 {
+    return right(step * p.outputs + batch * p.columns + column);
+}";
+
+/// Rows are a filter's weights, and steps are output pixels.
+const FILTER_GRADIENT: &str = "
+fn row_of(batch: u32, row: u32) -> vec3<i32> { return tap_of(row / p.inputs, batch * p.inputs + row % p.inputs); }
+fn step_of(step: u32) -> vec3<i32> { return window_of(step); }
+fn right_at(batch: u32, step: u32, column: u32) -> f32 {
+    return right(step * p.outputs + batch * p.columns + column);
+}";
+
+const PADDED_IMAGE: &str = "
+fn left_at(of_row: vec3<i32>, of_step: vec3<i32>) -> f32 {
+    let place = of_row + of_step;
+    if is_inside(place) { return left(index_of(place)); }
+    return 0.0;
+}";
+
+/// Rows are input pixels, and steps are taps and output channels.
+const INPUT_GRADIENT: &str = "
+fn row_of(batch: u32, row: u32) -> vec3<i32> { return padded(row); }
+fn step_of(step: u32) -> vec3<i32> { return tap_of(step / p.outputs, step % p.outputs); }
+fn left_at(of_row: vec3<i32>, of_step: vec3<i32>) -> f32 {
+    let pixel = output_at(of_row - vec3(0, of_step.yz));
+    if pixel >= 0 { return left(u32(pixel) * p.outputs + u32(of_step.x)); }
+    return 0.0;
+}
+fn right_at(batch: u32, step: u32, column: u32) -> f32 {
+    return right((step / p.outputs * p.inputs + column) * p.outputs + step % p.outputs);
+}";
+
+const DEPTHWISE: &str = "
+fn element(i: u32) {
+    let start = window_of(i / p.outputs);
+    let channel = i % p.outputs;
+    let input_channel = channel / (p.outputs / p.channels);
+    var sum = 0.0;
+    for (var tap = 0u; tap < p.y_size * p.x_size; tap++) {
+        let place = start + tap_of(tap, input_channel);
+        if is_inside(place) { sum += image(index_of(place)) * weights(tap * p.outputs + channel); }
+    }
+    set_out(i, sum);
+}";
+
+pub(super) fn register(registry: &mut Registry) {
+    kernel(registry, "Conv2D", forward).only_if(has_channels_last);
+    kernel(registry, "DepthwiseConv2dNative", depthwise).only_if(has_channels_last);
+    kernel(registry, "Conv2DBackpropInput", input_gradient).only_if(has_channels_last);
+    kernel(registry, "Conv2DBackpropFilter", filter_gradient).only_if(has_channels_last);
+}
+
+struct Convolution {
+    window: Window,
+    /// The input channels of one group.
+    inputs: usize,
+    outputs: usize,
+    groups: usize,
+}
+
+impl Convolution {
+    fn of(ctx: &Context<'_>, input: &[usize], filter: &[usize]) -> Result<Convolution> {
+        let [height, width, inputs, outputs] = dims(filter)?;
+        let window = Window::of(ctx.operation(), input, [height, width])?;
+        require(!filter.contains(&0) && window.channels.is_multiple_of(inputs))?;
+        let groups = window.channels / inputs;
+        require(outputs.is_multiple_of(groups))?;
+        Ok(Convolution { window, inputs, outputs, groups })
+    }
+
+    fn output_shape(&self) -> Shape {
+        self.window.output_shape(self.outputs)
+    }
+
+    fn multiply(
+        &self,
+        gpu: &Gpu,
+        operands: &[&str],
+        [left, right]: [&Tensor; 2],
+        (depth, shape): (usize, Shape),
+    ) -> Result<Tensor> {
+        let (batches, columns) = (self.groups, shape[3] / self.groups);
+        let rows = shape.elements()? / shape[3];
+        let source = [&[window::SOURCE], operands].concat().concat();
+        let product = Product { batches, rows, depth, columns, batches_side_by_side: true };
+        product.run(gpu, &source, shape, |launch| {
+            let launch = self.window.bind(launch).input("left", left)?.input("right", right)?;
+            Ok(launch.numbers(&[("inputs", self.inputs), ("outputs", self.outputs)]))
+        })
+    }
+}
+
+fn forward(gpu: &Gpu, ctx: &mut Context<'_>) -> Result<()> {
+    let (image, filter) = (ctx.input(0), ctx.input(1));
+    let conv = Convolution::of(ctx, image.shape(), filter.shape())?;
+    let result = (filter.len() / conv.outputs, conv.output_shape());
+    ctx.set_output(0, conv.multiply(gpu, &[FORWARD, PADDED_IMAGE], [image, filter], result)?)
+}
+
+fn input_gradient(gpu: &Gpu, ctx: &mut Context<'_>) -> Result<()> {
+    let (shape, filter, gradient) =
+        (ctx.input_of_rank(0, 1)?.to_shape()?, ctx.input(1), ctx.input(2));
+    let conv = Convolution::of(ctx, &shape, filter.shape())?;
+    require(conv.groups == 1 && *gradient.shape() == conv.output_shape())?;
+    let result = (filter.len() / conv.inputs, shape);
+    ctx.set_output(0, conv.multiply(gpu, &[INPUT_GRADIENT], [gradient, filter], result)?)
+}
+
+fn filter_gradient(gpu: &Gpu, ctx: &mut Context<'_>) -> Result<()> {
+    let (image, shape, gradient) =
+        (ctx.input(0), ctx.input_of_rank(1, 1)?.to_shape()?, ctx.input(2));
+    let conv = Convolution::of(ctx, image.shape(), &shape)?;
+    require(*gradient.shape() == conv.output_shape())?;
+    let (operands, result) =
+        ([FILTER_GRADIENT, PADDED_IMAGE], (gradient.len() / conv.outputs, shape));
+    ctx.set_output(0, conv.multiply(gpu, &operands, [image, gradient], result)?)
+}
+
+fn depthwise(gpu: &Gpu, ctx: &mut Context<'_>) -> Result<()> {
+    let (image, filter) = (ctx.input(0), ctx.input(1));
+    let [height, width, channels, multiplier] = dims(filter.shape())?;
+    let window = Window::of(ctx.operation(), image.shape(), [height, width])?;
+    require(!filter.is_empty() && channels == window.channels && window.taps() <= MOST_TAPS)?;
+    let out = gpu.scratch(DType::F32, window.output_shape(channels * multiplier))?;
+    window
+        .bind(gpu.launch([window::SOURCE, DEPTHWISE].concat()))
+        .number("outputs", channels * multiplier)
+        .input("image", image)?
+        .input("weights", filter)?
+        .output("out", &out)
+        .for_each(out.len())?;
+    ctx.set_output(0, out)
+}

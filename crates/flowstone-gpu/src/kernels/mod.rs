@@ -1,0 +1,74 @@
+//! The GPU's own kernels, all for float32. Ops that only move data run on any device, and so
+//! their kernels are with their families.
+
+mod convolution;
+mod create;
+mod elementwise;
+mod matmul;
+mod normalize;
+mod optimizer;
+mod pooling;
+mod reduction;
+mod window;
+
+use flowstone_runtime::{Device, OpSpec};
+
+use crate::prelude::*;
+
+pub(crate) fn register(registry: &mut Registry) {
+    convolution::register(registry);
+    create::register(registry);
+    elementwise::register(registry);
+    matmul::register(registry);
+    normalize::register(registry);
+    optimizer::register(registry);
+    pooling::register(registry);
+    reduction::register(registry);
+}
+
+/// Sets a call's outputs, or is [`declined`] having changed nothing.
+type Compute = fn(&Gpu, &mut Context<'_>) -> Result<()>;
+
+pub(crate) fn is_host_scalar(tensor: &Tensor) -> bool {
+    tensor.len() <= 1 && !tensor.is_on_device()
+}
+
+/// Adds a kernel for nodes whose attribute `T` is float32.
+fn kernel<'a>(registry: &'a mut Registry, op: &str, compute: Compute) -> &'a mut OpSpec {
+    constrained(registry.op(op), [("T", DType::F32.into())], compute)
+}
+
+fn constrained<'a, const N: usize>(
+    spec: &'a mut OpSpec,
+    constraints: [(&'static str, DTypes); N],
+    compute: Compute,
+) -> &'a mut OpSpec {
+    spec.kernel(Device::Gpu, constraints, move |node| {
+        // Building it also checks the attributes.
+        let on_cpu = node.cpu_kernel()?;
+        let grows = node.op() == "Fill";
+        Ok(move |ctx: &mut Context<'_>| {
+            let is_data = |input: &&Tensor| matches!(input.dtype(), DType::F32 | DType::Bool);
+            if !grows && ctx.inputs().filter(is_data).all(is_host_scalar) {
+                return on_cpu.compute(ctx);
+            }
+            let gpu = Gpu::of(ctx.step())?;
+            match compute(gpu, ctx) {
+                Err(error) if is_declined(&error) => {
+                    gpu.count(|metrics| metrics.fallbacks += 1);
+                    on_cpu.compute(ctx)
+                }
+                outcome => outcome,
+            }
+        })
+    })
+}
+
+fn has_channels_last(node: &Operation) -> bool {
+    node.attr::<&str>("data_format").is_ok_and(|format| format == "NHWC")
+}
+
+/// The sizes of a tensor that must have this rank.
+fn dims<const RANK: usize>(shape: &[usize]) -> Result<[usize; RANK]> {
+    shape.try_into().map_err(|_| declined())
+}
