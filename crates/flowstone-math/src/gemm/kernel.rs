@@ -100,24 +100,24 @@ unsafe fn tiles<V: Vector, const ROWS: usize, const WIDTH: usize>(block: &Block<
         // Constant strides free the instruction slots that AVX2 is short of.
         if block.step == 1 && block.panel_stride == WIDTH * V::LANES {
             while row + ROWS <= end {
-                tile::<V, ROWS, WIDTH>(block, row, 1, WIDTH * V::LANES, &mut upcoming);
+                tile::<V, ROWS, WIDTH, false>(block, row, 1, WIDTH * V::LANES, &mut upcoming);
                 row += ROWS;
             }
         }
         while row + ROWS <= end {
-            tile::<V, ROWS, WIDTH>(block, row, block.step, block.panel_stride, &mut upcoming);
+            tile::<V, ROWS, WIDTH, true>(block, row, block.step, block.panel_stride, &mut upcoming);
             row += ROWS;
         }
         if row + 4 <= end {
-            tile::<V, 4, WIDTH>(block, row, block.step, block.panel_stride, &mut upcoming);
+            tile::<V, 4, WIDTH, true>(block, row, block.step, block.panel_stride, &mut upcoming);
             row += 4;
         }
         if row + 2 <= end {
-            tile::<V, 2, WIDTH>(block, row, block.step, block.panel_stride, &mut upcoming);
+            tile::<V, 2, WIDTH, true>(block, row, block.step, block.panel_stride, &mut upcoming);
             row += 2;
         }
         if row < end {
-            tile::<V, 1, WIDTH>(block, row, block.step, block.panel_stride, &mut upcoming);
+            tile::<V, 1, WIDTH, true>(block, row, block.step, block.panel_stride, &mut upcoming);
         }
     }
 }
@@ -157,7 +157,7 @@ unsafe fn read<V: Vector, const WIDTH: usize>(row: *const f32, v: usize, tail: u
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "indices keep the tile's shape in view")]
-unsafe fn tile<V: Vector, const ROWS: usize, const WIDTH: usize>(
+unsafe fn tile<V: Vector, const ROWS: usize, const WIDTH: usize, const STRIDED: bool>(
     block: &Block<'_>,
     first_row: usize,
     step: usize,
@@ -197,12 +197,14 @@ unsafe fn tile<V: Vector, const ROWS: usize, const WIDTH: usize>(
         // A small tile alternates between two sets of sums, or it would wait on each addition.
         let alternate = ROWS * WIDTH <= 4;
         let mut others = [[V::zero(); WIDTH]; ROWS];
-        let mut panel = block.panel;
+        let (mut panel, unroll) = (block.panel, opaque(ptr::without_provenance(UNROLL)).addr());
         for run in block.runs {
             let mut offset = run.offset;
             for _ in 0..run.len / UNROLL {
-                for u in 0..UNROLL {
-                    if u < lines {
+                // Unrolled with strides that it doesn't know, a full tile's sums get spilled.
+                let is_rolled = STRIDED && 2 * ROWS * WIDTH > V::REGISTERS;
+                for u in 0..if is_rolled { unroll } else { UNROLL } {
+                    if is_rolled || u < lines {
                         prefetch_far(upcoming.wrapping_add(u * LINE));
                     }
                     let sums = if alternate && u % 2 == 1 { &mut others } else { &mut sums };
