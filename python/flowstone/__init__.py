@@ -8,10 +8,11 @@ from flowstone import _native, errors
 from flowstone._graph import Graph, TensorSpec
 from flowstone._model import Model, Signature, load
 from flowstone._queues import Queue, QueueRunner, QueueRunners
-from flowstone._session import Metrics, QueueMetrics, RunOptions, Session
+from flowstone._session import GpuMetrics, Metrics, QueueMetrics, RunOptions, Session
 
 __version__ = _native.VERSION
 __all__ = [
+    "GpuMetrics",
     "Graph",
     "Metrics",
     "Model",

@@ -114,6 +114,8 @@ def load(
     memory_limit: int | None = None,
     allow_read: StrPath | Iterable[StrPath] = (),
     allow_write: StrPath | Iterable[StrPath] = (),
+    device: str | None = None,
+    gpu_memory_limit: int | None = None,
 ) -> Model:
     """Loads a SavedModel, a frozen graph, or a checkpoint with its `.meta` file.
 
@@ -128,6 +130,8 @@ def load(
         memory_limit=memory_limit,
         allow_read=allow_read,
         allow_write=allow_write,
+        device=device,
+        gpu_memory_limit=gpu_memory_limit,
     )
     return Model(session, session._native.default_signature())
 

@@ -31,6 +31,23 @@ class QueueMetrics(NamedTuple):
     waited: float
 
 
+class GpuMetrics(NamedTuple):
+    """What a session has done on its GPU. `fallbacks` are calls that were left to the CPU."""
+
+    kernels: int
+    fallbacks: int
+    submissions: int
+    uploads: int
+    bytes_uploaded: int
+    downloads: int
+    bytes_downloaded: int
+    swaps_out: int
+    swaps_in: int
+    bytes_in_use: int
+    peak_bytes: int
+    memory_limit: int
+
+
 class Metrics(NamedTuple):
     """Totals since a session began. `launch_latency` is in seconds."""
 
@@ -39,6 +56,7 @@ class Metrics(NamedTuple):
     launches: int
     launch_latency: float
     queues: list[QueueMetrics]
+    gpu: GpuMetrics | None
 
 
 class Settings(NamedTuple):
@@ -47,6 +65,8 @@ class Settings(NamedTuple):
     memory_limit: int | None
     allow_read: list[str]
     allow_write: list[str]
+    device: str | None
+    gpu_memory_limit: int | None
 
 
 def _paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
@@ -89,6 +109,8 @@ class Session:
         memory_limit: the most bytes that the tensors which runs make may hold at once.
         allow_read: files and folders that the graph may read, beside the model's own folder.
         allow_write: files and folders that the graph may write.
+        device: "cpu", "gpu" or "auto". By default `FLOWSTONE_DEVICE` decides, and then "cpu".
+        gpu_memory_limit: the most bytes that the session's tensors may hold on the GPU.
     """
 
     def __init__(
@@ -102,10 +124,17 @@ class Session:
         memory_limit: int | None = None,
         allow_read: StrPath | Iterable[StrPath] = (),
         allow_write: StrPath | Iterable[StrPath] = (),
+        device: str | None = None,
+        gpu_memory_limit: int | None = None,
     ) -> None:
-        if threads < 0 or (memory_limit or 0) < 0:
-            raise wrong(f"threads ({threads}) and memory_limit ({memory_limit}) cannot be negative")
-        settings = Settings(threads, timeout, memory_limit, _paths(allow_read), _paths(allow_write))
+        counts = dict(threads=threads, memory_limit=memory_limit, gpu_memory_limit=gpu_memory_limit)
+        for name, count in counts.items():
+            if (count or 0) < 0:
+                raise wrong(f"{name} ({count}) cannot be negative")
+        readable, writable = _paths(allow_read), _paths(allow_write)
+        settings = Settings(
+            threads, timeout, memory_limit, readable, writable, device, gpu_memory_limit
+        )
         self._settings = settings
         if isinstance(graph, str | os.PathLike):
             tags = [tags] if isinstance(tags, str) else list(tags or ())
@@ -180,7 +209,9 @@ class Session:
     def metrics(self) -> Metrics:
         """What the runs have done so far."""
         totals, queues = self._native.metrics()
-        return Metrics(*totals, [QueueMetrics(*queue) for queue in queues])
+        counts = self._native.gpu_metrics()
+        gpu = None if counts is None else GpuMetrics(*counts)
+        return Metrics(*totals, [QueueMetrics(*queue) for queue in queues], gpu)
 
     def close(self) -> None:
         """Ends current and future runs with CancelledError, and frees the variables and queues."""

@@ -109,3 +109,22 @@ def test_training_resumes_from_a_checkpoint(graph: Graph, session: Session, tmp_
     assert resumed.run([value, counter]) == [7, 5]
     with pytest.raises(errors.NotFoundError, match="nowhere"):
         session.restore(tmp_path / "nowhere")
+
+
+def test_the_device_is_chosen_by_name_and_reports_its_work() -> None:
+    graph = Graph()
+    x = graph.placeholder("x", "float32")
+    y = graph.op("Square", x)
+    assert Session(graph, device="cpu").metrics().gpu is None
+    with pytest.raises(errors.InvalidArgumentError, match="got 'tpu'"):
+        Session(graph, device="tpu")
+    try:
+        session = Session(graph, device="gpu", gpu_memory_limit=4096)
+    except errors.UnavailableError:
+        pytest.skip("there is no GPU")
+    assert session.run(y, {x: [2.0, 3.0]}).tolist() == [4.0, 9.0]
+    done = session.metrics().gpu
+    assert done is not None
+    assert (done.kernels, done.uploads, done.downloads, done.memory_limit) == (1, 1, 1, 4096)
+    with pytest.raises(errors.ResourceExhaustedError, match="4096 bytes"):
+        session.run(y, {x: [1.0] * 2000})

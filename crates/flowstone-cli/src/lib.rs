@@ -39,7 +39,7 @@ enum Command {
     Freeze(freeze::Args),
     /// List the supported ops and their types
     Ops(ops::Args),
-    /// List the CPU and the GPUs
+    /// List the CPU and the GPUs, or time them
     Devices(devices::Args),
 }
 

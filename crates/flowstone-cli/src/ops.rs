@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use flowstone::{AttrValue, DType, DTypes, OpSpec, Result};
+use flowstone::{AttrValue, DType, DTypes, Device, OpSpec, Result};
 use flowstone_graph::{AttrKind, OpSchema, did_you_mean};
 use flowstone_tensor::bail;
 use serde::Serialize;
@@ -69,8 +69,8 @@ fn types(name: &str, spec: &OpSpec) -> Vec<(&'static str, DTypes)> {
             let fits = |limits: &[(&str, DTypes)]| {
                 limits.iter().all(|(attr, set)| *attr != def.name || set.contains(dtype))
             };
-            let has_kernel =
-                spec.kernels().next().is_none() || spec.kernels().any(|(_, limits)| fits(limits));
+            let has_kernel = spec.kernels().next().is_none()
+                || spec.kernels().any(|(device, limits)| device == Device::Cpu && fits(limits));
             has_kernel && (def.allowed.is_empty() || def.allowed.contains(&AttrValue::Type(dtype)))
         };
         (def.name.as_str(), DTypes::of(&Vec::from_iter(DTypes::ALL.iter().filter(is_taken))))

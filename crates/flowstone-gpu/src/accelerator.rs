@@ -12,10 +12,13 @@ use crate::hardware::Hardware;
 use crate::prelude::*;
 use crate::{adapters, expression};
 
+/// A tensor's address, length and type.
+type ConstantKey = (usize, usize, DType);
+
 struct Device {
     gpu: Gpu,
-    /// Constants by address and size, with their copies. Holding one keeps its address unique.
-    constants: Mutex<FxHashMap<(usize, usize, DType), (Tensor, Tensor)>>,
+    /// Constants with their copies. Holding one keeps its address from being used again.
+    constants: Mutex<FxHashMap<ConstantKey, (Tensor, Tensor)>>,
 }
 
 pub(crate) fn open(

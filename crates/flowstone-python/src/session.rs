@@ -35,6 +35,8 @@ struct Settings {
     memory_limit: Option<usize>,
     allow_read: Vec<PathBuf>,
     allow_write: Vec<PathBuf>,
+    device: Option<String>,
+    gpu_memory_limit: Option<usize>,
 }
 
 impl Settings {
@@ -42,6 +44,8 @@ impl Settings {
         let mut options = SessionOptions::default();
         (options.threads, options.memory_limit) = (self.threads, self.memory_limit);
         options.timeout = duration(self.timeout)?;
+        options.device = self.device.as_deref().map(str::parse).transpose()?;
+        options.gpu_memory_limit = self.gpu_memory_limit;
         self.allow_read.iter().try_for_each(|path| options.files.allow_read(path))?;
         self.allow_write.iter().try_for_each(|path| options.files.allow_write(path))?;
         Ok(options)
@@ -249,6 +253,24 @@ impl Session {
             (all.bytes_forwarded, all.bytes_copied, all.launches, all.launch_latency.as_secs_f64()),
             queues.collect(),
         )
+    }
+
+    fn gpu_metrics(&self) -> Option<[u64; 12]> {
+        let all = self.session.metrics().gpu?;
+        Some([
+            all.kernels,
+            all.fallbacks,
+            all.submissions,
+            all.uploads,
+            all.bytes_uploaded,
+            all.downloads,
+            all.bytes_downloaded,
+            all.swaps_out,
+            all.swaps_in,
+            all.bytes_in_use,
+            all.peak_bytes,
+            all.memory_limit,
+        ])
     }
 
     fn close(&self, py: Python<'_>) {

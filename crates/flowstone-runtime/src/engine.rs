@@ -18,6 +18,8 @@ use crate::{
     ResourceManager, SessionOptions,
 };
 
+/// A node's name, its operation's address, and its device.
+type NodeKey = (Arc<str>, usize, Device);
 /// A kernel that may hold state, with the operation that it was built from.
 type Stateful = (Arc<Operation>, Arc<dyn Kernel>);
 
@@ -31,8 +33,8 @@ pub(crate) struct Engine {
     pub(crate) counters: Counters,
     pub(crate) closed: Cancellation,
     pub(crate) functions: Functions,
-    /// By node name, operation address and device, so that all plans share a node's state.
-    stateful: Mutex<FxHashMap<(Arc<str>, usize, Device), Stateful>>,
+    /// All plans share a node's state.
+    stateful: Mutex<FxHashMap<NodeKey, Stateful>>,
 }
 
 impl Engine {

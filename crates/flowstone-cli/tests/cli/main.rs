@@ -1,5 +1,6 @@
 //! The `flowstone` command, run as users run it.
 
+mod devices;
 mod inputs;
 mod inspect;
 mod limits;

@@ -1,14 +1,15 @@
 //! The GPU's own kernels, all for float32. Ops that only move data run on any device, and so
 //! their kernels are with their families.
 
+mod batch_norm;
 mod convolution;
 mod create;
 mod elementwise;
 mod matmul;
-mod normalize;
 mod optimizer;
 mod pooling;
 mod reduction;
+mod softmax;
 mod window;
 
 use flowstone_runtime::{Device, OpSpec};
@@ -16,14 +17,15 @@ use flowstone_runtime::{Device, OpSpec};
 use crate::prelude::*;
 
 pub(crate) fn register(registry: &mut Registry) {
+    batch_norm::register(registry);
     convolution::register(registry);
     create::register(registry);
     elementwise::register(registry);
     matmul::register(registry);
-    normalize::register(registry);
     optimizer::register(registry);
     pooling::register(registry);
     reduction::register(registry);
+    softmax::register(registry);
 }
 
 /// Sets a call's outputs, or is [`declined`] having changed nothing.

@@ -5,13 +5,14 @@ use super::{dims, has_channels_last, kernel};
 use crate::elementwise::FUNCTIONS;
 use crate::prelude::*;
 
+/// As in TensorFlow, a NaN is never the maximum.
 const MAXIMUM: &str = "
 fn element(i: u32) {
     let start = window_of(i / p.channels);
     var best = from_bits(0xff7fffffu);
     for (var tap = 0u; tap < p.y_size * p.x_size; tap++) {
         let place = start + tap_of(tap, i % p.channels);
-        if is_inside(place) { best = Maximum(best, first(index_of(place))); }
+        if is_inside(place) && Less(best, first(index_of(place))) { best = first(index_of(place)); }
     }
     set_out(i, best);
 }";

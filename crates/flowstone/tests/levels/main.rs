@@ -1,16 +1,20 @@
-//! Every optimisation level gives the answers of `OptLevel::None`.
+//! Every optimisation level and device gives the answers of `OptLevel::None` on the CPU.
 
 mod program;
 
-use flowstone::{OptLevel, Result, RunOptions, Session, SessionOptions, Tensor};
+use flowstone::{DeviceChoice, OptLevel, Result, RunOptions, Session, SessionOptions, Tensor};
 use flowstone_runtime::testing::assert_close;
 use program::{Program, random_program};
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 /// Runs three times, so that later runs meet the variables and native code that earlier ones left.
-fn results(program: &Program, level: OptLevel) -> Result<(Vec<Tensor>, String)> {
+fn results(
+    program: &Program,
+    level: OptLevel,
+    device: DeviceChoice,
+) -> Result<(Vec<Tensor>, String)> {
     let mut options = SessionOptions::default();
-    options.opt = Some(level);
+    (options.opt, options.device) = (Some(level), Some(device));
     let (session, options) =
         (Session::with_options(program.graph.clone(), options)?, RunOptions::default());
     session.run_plan(&*session.prepare(&[], &[], &program.init)?, vec![], &options)?;
@@ -31,11 +35,14 @@ fn random_graphs_agree_at_every_level() {
         let bytes = [seed.to_le_bytes(); 4].concat();
         let program =
             random_program(&mut TestRng::from_seed(RngAlgorithm::ChaCha, &bytes)).unwrap();
-        let (expected, _) =
-            results(&program, OptLevel::None).unwrap_or_else(|e| panic!("seed {seed}: {e}"));
-        for level in [OptLevel::Graph, OptLevel::JitAlways] {
-            println!("seed {seed} at {level:?}");
-            let (actual, plan) = results(&program, level).unwrap();
+        let (expected, _) = results(&program, OptLevel::None, DeviceChoice::Cpu)
+            .unwrap_or_else(|e| panic!("seed {seed}: {e}"));
+        let on_cpu = [OptLevel::Graph, OptLevel::JitAlways].map(|level| (level, DeviceChoice::Cpu));
+        let level = if seed % 2 == 0 { OptLevel::None } else { OptLevel::JitAlways };
+        let on_gpu = (!flowstone::gpus().is_empty()).then_some((level, DeviceChoice::Gpu));
+        for (level, device) in on_cpu.into_iter().chain(on_gpu) {
+            println!("seed {seed} at {level:?} on {device:?}");
+            let (actual, plan) = results(&program, level, device).unwrap();
             assert!(!plan.contains("Cranelift"), "{plan}");
             compiled += usize::from(plan.contains("(native code"));
             for (actual, expected) in actual.iter().zip(&expected) {

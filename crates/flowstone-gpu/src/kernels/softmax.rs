@@ -1,6 +1,6 @@
-//! Softmax, the losses built on it, and batch normalisation with known statistics.
+//! Softmax, and the losses built on it.
 
-use super::{dims, has_channels_last, kernel};
+use super::{dims, kernel};
 use crate::prelude::*;
 use crate::reduce::Reducer;
 
@@ -14,10 +14,6 @@ pub(super) fn register(registry: &mut Registry) {
     kernel(registry, "SoftmaxCrossEntropyWithLogits", cross_entropy);
     kernel(registry, "SparseSoftmaxCrossEntropyWithLogits", sparse_cross_entropy)
         .host_memory(&["labels"]);
-    for op in ["FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"] {
-        kernel(registry, op, batch_norm)
-            .only_if(|node| has_channels_last(node) && node.attr("is_training") == Ok(false));
-    }
 }
 
 fn along_rows(gpu: &Gpu, reducer: Reducer, x: &Tensor) -> Result<Tensor> {
@@ -71,20 +67,4 @@ fn sparse_cross_entropy(gpu: &Gpu, ctx: &mut Context<'_>) -> Result<()> {
         .output("gradient", &gradient)
         .for_each(gradient.len())?;
     ctx.set_outputs([loss, gradient])
-}
-
-fn batch_norm(gpu: &Gpu, ctx: &mut Context<'_>) -> Result<()> {
-    const NAMES: [&str; 6] = ["x", "scale", "offset", "mean", "variance", "epsilon"];
-    let [.., channels] = dims::<4>(ctx.input(0).shape())?;
-    require(ctx.inputs().skip(1).all(|input| *input.shape() == [channels]))?;
-    require(gpu.can_hold(DType::F32, ctx.input(0).len()))?;
-    let (mean, variance) = (ctx.input(3).clone(), ctx.input(4).clone());
-    let mut inputs = vec![ctx.forward_input(0).unwrap_or_else(|| ctx.input(0).clone())];
-    inputs.extend(ctx.inputs().skip(1).cloned());
-    inputs.push(ctx.operation().attr::<f32>("epsilon")?.into());
-    let formula = "(x - mean) * (scale * Rsqrt(variance + epsilon)) + offset";
-    let mut outputs = gpu.map_many((&NAMES, &mut inputs), "", &[formula])?;
-    outputs.extend([mean.clone(), variance.clone(), mean, variance, 0f32.into()]);
-    outputs.truncate(ctx.num_outputs());
-    ctx.set_outputs(outputs)
 }

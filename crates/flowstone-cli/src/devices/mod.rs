@@ -1,5 +1,8 @@
 //! `flowstone devices`.
 
+mod models;
+mod race;
+
 use flowstone::{GpuInfo, Result};
 use serde_json::json;
 
@@ -7,12 +10,18 @@ use crate::terminal::{say, say_json, table};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// Time built-in models on the CPU and the GPU: mlp, lstm, mobilenet_v2, resnet50, transformer [default: all]
+    #[arg(long, value_name = "MODEL", num_args = 0..)]
+    bench: Option<Vec<String>>,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
+    if let Some(names) = &args.bench {
+        return race::run(names, args.json);
+    }
     let (gpus, simd) = (flowstone::gpus(), format!("{:?}", flowstone_math::simd::isa()));
     let threads = flowstone_math::pool::threads();
     if args.json {
