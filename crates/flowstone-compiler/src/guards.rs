@@ -160,7 +160,14 @@ impl Guards {
         }
         let mut all = Guard::ALWAYS;
         node.inputs.iter().for_each(|&input| all = self.both(all, self.of_output(input)));
-        node.controls.iter().for_each(|&control| all = self.both(all, self.of(control)));
+        // A trigger is always live, so it only says which frame a node without inputs is in.
+        let is_anchored = node.inputs.iter().any(|input| !flow[input.node].is_free_constant());
+        let matters =
+            |control: &&NodeId| !(is_anchored && matches!(flow[**control].role, Role::Trigger));
+        node.controls
+            .iter()
+            .filter(matters)
+            .for_each(|&control| all = self.both(all, self.of(control)));
         match node.role {
             Role::Trigger => None,
             Role::Enter { .. } | Role::Exit if !self.regular[frame.0] => None,

@@ -215,3 +215,43 @@ fn a_producer_is_not_fused_with_its_consumer() {
     );
     assert_eq!(got, Ok(vec![Tensor::scalar(4f32)]));
 }
+
+/// An optimiser makes a gradient's ops wait for each other, and each iteration for a trigger.
+#[test]
+fn a_gradient_loop_is_fused_across_its_gates() -> Result<()> {
+    let mut graph = Graph::new();
+    let (x, zero) = (input(&mut graph, "x", DType::F32), graph.constant(0)?);
+    let (one, three) = (graph.constant(1)?, graph.constant(3)?);
+    let mut enter = |value, is_constant: bool| {
+        graph
+            .op("Enter")
+            .input(value)
+            .attr("frame_name", "f")
+            .attr("is_constant", is_constant)
+            .output()
+    };
+    let (starts, one, three) =
+        ([enter(zero, false)?, enter(x, false)?], enter(one, true)?, enter(three, true)?);
+    let [count, value] =
+        starts.map(|start| graph.op("Merge").input_list([start, start]).finish().unwrap());
+    let goes_on = graph.apply("Less", &[count.into(), three])?;
+    let switches = [count, value]
+        .map(|merge| graph.op("Switch").inputs([merge.into(), goes_on]).finish().unwrap());
+    let checked =
+        graph.op("CheckNumerics").input(switches[1].output(1)).attr("message", "").output()?;
+    let (left, right) = (graph.apply("Tanh", &[checked])?, graph.apply("Neg", &[checked])?);
+    let gated = graph.op("Square").input(left).after([right.node]).output()?;
+    let sum = graph.apply("AddV2", &[gated, right])?;
+    let trigger = graph.op("ControlTrigger").after([checked.node]).finish()?;
+    let more = graph.apply("AddV2", &[switches[0].output(1), one])?;
+    for (merge, next) in [(count, more), (value, sum)] {
+        let next = graph.op("NextIteration").input(next).after([trigger]).output()?;
+        graph.edit(merge, |merge| merge.inputs[1] = next)?;
+    }
+    let last = graph.apply("Exit", &[switches[1].output(0)])?;
+    let feeds = [(x, array(&[40], 0))];
+    let (actual, plan) = run(&session(&graph, OptLevel::Graph), &feeds, &[last]);
+    assert_eq!(actual?, run(&session(&graph, OptLevel::None), &feeds, &[last]).0?);
+    assert!(plan.contains("fused 4 ops"), "{plan}");
+    Ok(())
+}

@@ -21,11 +21,7 @@ pub(super) fn clusters(flow: &Flow, is_fusable: &[bool], fates: &[Fate]) -> Vec<
                 && fates[source] == fates[id.index()]
                 && flow.nodes[source].device == flow[id].device
         };
-        let data = flow[id]
-            .inputs
-            .iter()
-            .map(move |input| (input.node.index(), joins(input.node.index())));
-        let all = data.chain(flow[id].controls.iter().map(|control| (control.index(), false)));
+        let all = flow[id].sources().map(move |source| (source.index(), joins(source.index())));
         all.filter(|edge| !matches!(flow.nodes[edge.0].role, Role::Next))
     };
     let mut depths = vec![0; flow.nodes.len()];

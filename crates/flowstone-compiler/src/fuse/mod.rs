@@ -126,6 +126,7 @@ fn replace(flow: &mut Flow, groups: Vec<(Vec<NodeId>, Vec<Member>)>) -> Result<(
             inputs.filter(|&&input| known_value(flow, input).is_some()).map(|input| input.node);
         let mut controls: Vec<NodeId> =
             constants.chain(ids.iter().copied()).flat_map(|id| flow[id].controls.clone()).collect();
+        controls.retain(|control| homes[control.index()] != home);
         controls.sort_unstable();
         controls.dedup();
         let (operation, inputs) =
