@@ -9,7 +9,13 @@ use crate::stack;
 
 pub(crate) fn register(registry: &mut Registry) {
     stacks(registry);
-    for op in ["QueueEnqueueV2", "QueueDequeueV2", "QueueCloseV2"] {
+    // An input pipeline's elements would otherwise fill the device, only to be batched on the host.
+    registry
+        .op("QueueEnqueueV2")
+        .on_any_device([])
+        .host_memory(&["handle"])
+        .any_memory(&["components"]);
+    for op in ["QueueDequeueV2", "QueueCloseV2"] {
         registry.op(op).on_any_device([]).host_memory(&["handle"]);
     }
     registry.op("QueueSizeV2").on_any_device([]).host_memory(&["handle", "size"]);
@@ -46,7 +52,10 @@ pub(crate) fn register(registry: &mut Registry) {
     for op in ["Variable", "VariableV2", "ReadVariableOp"] {
         registry.op(op).kernel(Device::Default, float("dtype"), variable_on_device);
     }
-    for op in ["Assign", "AssignAdd", "AssignSub"] {
+    // Restoring a variable doesn't upload it, since only the host may ever read it.
+    registry.op("Assign").on_any_device(float("T")).any_memory(&["value"]);
+    registry.op("AssignVariableOp").on_any_device(float("dtype")).any_memory(&["value"]);
+    for op in ["AssignAdd", "AssignSub"] {
         registry.op(op).on_any_device(float("T"));
         registry.op(&format!("{op}VariableOp")).on_any_device(float("dtype"));
     }

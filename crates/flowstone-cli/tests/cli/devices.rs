@@ -17,6 +17,7 @@ fn a_model_gives_its_answer_on_the_gpu_within_the_limit() {
     assert_eq!(outputs["outputs"]["digit"]["values"], serde_json::json!([7]));
     let report = in_repository(&format!("bench {DIGIT} --device gpu --runs 2")).json();
     assert!(report["gpu"]["kernels"].as_f64().unwrap() >= 3.0, "{report}");
+    assert!(report["gpu"]["submissions"].as_f64().unwrap() <= 2.0, "{report}");
     let refused = in_repository(&format!("run {DIGIT} --device gpu --gpu-memory-limit 1k"));
     assert!(
         refused.code == 1 && refused.errors.contains("RESOURCE_EXHAUSTED"),

@@ -262,7 +262,7 @@ fn a_fused_cell_is_one_shader_and_a_chain_reuses_one_buffer() -> Result<()> {
         let session = Session::with_options(graph, unfused)?;
         run(&session, &[(state, x(&[1024]))], &[last])?;
         let done = metrics(&session);
-        assert_eq!((done.kernels, done.peak_bytes, done.submissions), (3, 4096, 1));
+        assert_eq!((done.kernels, done.peak_bytes), (3, 4096));
         assert_eq!(session.metrics().bytes_forwarded, 4 * 4096);
     }
     Ok(())

@@ -166,7 +166,7 @@ fn training_leaves_variables_on_the_device() -> Result<()> {
         let on_gpu = session(&graph, DeviceChoice::Gpu);
         assert_close(&train(&on_gpu)?[0], &train(&session(&graph, DeviceChoice::Cpu))?[0], 1e-4);
         let done = metrics(&on_gpu);
-        assert_eq!((done.uploads, done.downloads, done.fallbacks), (4, 1, 0), "{name}");
+        assert_eq!((done.uploads, done.downloads, done.fallbacks), (4 + slots, 1, 0), "{name}");
     }
     Ok(())
 }
