@@ -202,7 +202,7 @@ impl Step {
     /// only a wait or a loop times the run out, and a failure says what was consumed.
     #[inline]
     pub fn record_transfer(&self, queue: &Arc<QueueGauge>, consumed: usize) {
-        self.committed.set(true);
+        self.commit();
         if consumed > 0 {
             let mut totals = self.consumed.borrow_mut();
             match totals.iter_mut().find(|(known, _)| Arc::ptr_eq(known, queue)) {
@@ -213,6 +213,12 @@ impl Step {
         if let Some(trace) = &self.options.trace {
             trace.depth(queue.name(), queue.depth());
         }
+    }
+
+    /// Records that the run holds data which a timeout would lose; see [`Step::record_transfer`].
+    #[inline]
+    pub fn commit(&self) {
+        self.committed.set(true);
     }
 
     pub(crate) fn has_committed(&self) -> bool {

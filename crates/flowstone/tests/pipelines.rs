@@ -11,6 +11,8 @@ use flowstone_runtime::attrs;
 struct Bench {
     session: Session,
     library: Arc<Library>,
+    /// Whether each element is asked for with ever longer timeouts, until it comes.
+    is_impatient: bool,
 }
 
 /// Adds a function of one int64.
@@ -21,7 +23,11 @@ fn function(
 ) {
     let mut graph = Graph::new();
     let x = graph.placeholder("x", DType::I64, []).unwrap();
-    let results = vec![body(&mut graph, x).unwrap()];
+    // A run looks at the clock before a large op, so a timeout can end the function halfway.
+    let inputs = [graph.constant([4096]).unwrap(), x];
+    let inputs = [graph.apply("Fill", &inputs).unwrap(), graph.constant(0).unwrap()];
+    let same = graph.apply("Max", &inputs).unwrap();
+    let results = vec![body(&mut graph, same).unwrap()];
     let body = Body { graph, arguments: vec![x], results, control_results: vec![] };
     library.add_function(body.to_function(name).unwrap()).unwrap();
 }
@@ -49,6 +55,7 @@ impl Bench {
         Bench {
             session: Session::with_options(Graph::new(), options).unwrap(),
             library: library.into(),
+            is_impatient: false,
         }
     }
 
@@ -101,7 +108,14 @@ impl Bench {
         {
             return vec![Err(error.code())];
         }
-        let next = || self.run("IteratorGetNext", holding(dtype), iterator.clone());
+        let attempt = |micros: u64| {
+            let mut options = RunOptions::default();
+            options.timeout = self.is_impatient.then(|| Duration::from_micros(micros * micros));
+            self.run_with(&options, "IteratorGetNext", holding(dtype), iterator.clone())
+        };
+        let is_late =
+            |next: &Result<_>| next.as_ref().is_err_and(|e| e.code() == Code::DeadlineExceeded);
+        let next = || (0..).map(attempt).find(|next| !is_late(next)).unwrap();
         let all = std::iter::repeat_with(next)
             .map(|next| next.map(|mut all| all.remove(0)).map_err(|e| e.code()));
         all.take_while(|next| *next != Err(Code::OutOfRange)).collect()
@@ -123,7 +137,7 @@ impl Bench {
 }
 
 #[test]
-fn datasets_give_tensorflows_elements() {
+fn datasets_give_tensorflows_elements_however_often_they_time_out() {
     let cases = [
         ("Range 10 -3 -4", "10 6 2 -2"),
         ("Range 0 0 1 | Repeat -1", ""),
@@ -144,9 +158,12 @@ fn datasets_give_tensorflows_elements() {
         ("Range -2 3 1 | Map f=six_over | IgnoreErrors", "-3 -6 6 3"),
         ("Range 0 1000 1 | Prefetch -1 | Take 2", "0 1"),
     ];
-    let bench = Bench::new(FileAccess::default());
+    let mut bench = Bench::new(FileAccess::default());
     for (stages, expected) in cases {
-        assert_eq!(bench.text(stages), expected, "{stages}");
+        for is_impatient in [true, false] {
+            bench.is_impatient = is_impatient;
+            assert_eq!(bench.text(stages), expected, "{stages}, impatient: {is_impatient}");
+        }
     }
     for stages in [
         "Range 0 5 0",

@@ -5,7 +5,9 @@ use std::collections::VecDeque;
 use flowstone_ops_state::batch::{self, stack, stack_padded};
 use flowstone_runtime::prelude::*;
 
-use super::{Arguments, Cardinality, Cursor, Dataset, Element, cursor, define, sources};
+use super::{
+    Arguments, Cardinality, Cursor, Dataset, Element, cursor, define, is_interruption, sources,
+};
 
 pub(super) fn register(registry: &mut Registry) {
     define(registry, &["BatchDataset", "BatchDatasetV2", "ParallelBatchDataset"], |args| {
@@ -75,18 +77,34 @@ fn batch_with(
         .map(|all| if drop_remainder { all / size as u64 } else { all.div_ceil(size as u64) });
     let mut gathered = vec![];
     Ok(input.transform(cardinality, move |input, step| {
-        while gathered.len() < size {
-            // A failed element spoils its batch, as in TensorFlow, but a timeout doesn't.
-            let spoil = |_: &Error| gathered.retain(|_| step.check().is_err());
-            let Some(element) = input.next(step).inspect_err(spoil)? else { break };
-            batch::push(&mut gathered, element)?;
+        let join = |index, column: &[&Tensor]| join(index, column, step);
+        next_batch(input, step, &mut gathered, (size, drop_remainder), &join)
+    }))
+}
+
+/// Gathers `size` elements and joins them. A failed element spoils its batch, as in TensorFlow, but
+/// after an interruption `gathered` keeps what it has.
+fn next_batch(
+    input: &mut Cursor,
+    step: &Step,
+    gathered: &mut Vec<Element>,
+    (size, drop_remainder): (usize, bool),
+    join: &dyn Fn(usize, &[&Tensor]) -> Result<Tensor>,
+) -> Result<Option<Element>> {
+    let mut fill = || {
+        while gathered.len() < size
+            && let Some(element) = input.next(step)?
+        {
+            batch::push(gathered, element)?;
         }
-        let elements = std::mem::take(&mut gathered);
-        if elements.is_empty() || (drop_remainder && elements.len() < size) {
+        if gathered.is_empty() || (drop_remainder && gathered.len() < size) {
             return Ok(None);
         }
-        join_columns(elements.iter(), |index, column| join(index, column, step)).map(Some)
-    }))
+        join_columns(gathered.iter(), join).map(Some)
+    };
+    let outcome = fill();
+    gathered.retain(|_| outcome.as_ref().is_err_and(|error| is_interruption(error, step)));
+    outcome
 }
 
 fn padded_batch(args: &Arguments<'_>) -> Result<Dataset> {
@@ -177,15 +195,13 @@ fn rebatch(args: &Arguments<'_>) -> Result<Dataset> {
         !sizes.is_empty() && sizes.iter().all(|&size| size > 0),
         "batch_sizes must be positive, got {sizes:?}"
     );
-    let mut sizes = sizes.into_iter().cycle();
+    let (mut turn, mut gathered) = (0, Vec::new());
     Ok(unbatch(args)?.transform(Cardinality::Unknown, move |input, step| {
-        let size = sizes.next().unwrap_or_default() as usize;
-        let rows =
-            (0..size).map_while(|_| input.next(step).transpose()).collect::<Result<Vec<_>>>()?;
-        if rows.is_empty() || (drop_remainder && rows.len() < size) {
-            return Ok(None);
-        }
-        join_columns(rows.iter(), |_, column| stack_column(column)).map(Some)
+        let wanted = (sizes[turn % sizes.len()] as usize, drop_remainder);
+        let batch =
+            next_batch(input, step, &mut gathered, wanted, &|_, column| stack_column(column))?;
+        turn += 1;
+        Ok(batch)
     }))
 }
 

@@ -3,7 +3,7 @@
 use flowstone_runtime::prelude::*;
 
 use super::Cardinality::{Finite, Infinite, Unknown};
-use super::{Arguments, Cursor, Dataset, cursor, define};
+use super::{Arguments, Cursor, Dataset, Element, cursor, define, is_interruption};
 
 pub(super) fn register(registry: &mut Registry) {
     define(registry, &["RepeatDataset"], |args| Ok(repeat(args.input()?, args.scalar("count")?)));
@@ -101,17 +101,19 @@ fn zip(args: &Arguments<'_>) -> Result<Dataset> {
         });
     Ok(Dataset::new(cardinality, move |step| {
         let mut inputs = open_all(&inputs, step)?;
+        let mut parts = Vec::new();
         cursor(move |step| {
-            let (mut element, mut failure) = (vec![], None);
             // Every input moves on even if one fails, so that they stay in step.
-            for input in &mut inputs {
-                match input.next(step) {
-                    Ok(Some(part)) => element.extend(part),
-                    Ok(None) => return failure.map_or(Ok(None), Err),
-                    Err(error) => failure = failure.or(Some(error)),
+            while let Some(input) = inputs.get_mut(parts.len()) {
+                match input.next(step).transpose() {
+                    Some(Err(error)) if is_interruption(&error, step) => return Err(error),
+                    Some(part) => parts.push(part),
+                    None => {
+                        return parts.drain(..).try_for_each(|part| part.map(drop)).map(|()| None);
+                    }
                 }
             }
-            failure.map_or(Ok(Some(element)), Err)
+            Ok(Some(parts.drain(..).collect::<Result<Vec<_>>>()?.concat()))
         })
     }))
 }
@@ -138,9 +140,10 @@ fn interleave(args: &Arguments<'_>, cycle_length: usize, block_length: usize) ->
                     } else if given < block_length {
                         return Ok(element);
                     }
-                } else if let Some(source) = input.next(step)? {
-                    cycle[turn] =
-                        Some(Dataset::from_results(&call.apply(step, source)?)?.open(step)?);
+                } else if let Some(opened) = input.with_next(step, |source| {
+                    Dataset::from_results(&call.apply(step, source)?)?.open(step)
+                })? {
+                    cycle[turn] = Some(opened);
                     continue;
                 } else {
                     has_input = false;
@@ -165,7 +168,7 @@ fn directed_interleave(args: &Arguments<'_>) -> Result<Dataset> {
     Ok(Dataset::new(if is_endless { Infinite } else { Unknown }, move |step| {
         let (mut selector, mut inputs) = (selector.open(step)?, open_all(&inputs, step)?);
         cursor(move |step| {
-            while let Some(choice) = selector.next(step)? {
+            let mut choose = |choice: Element| {
                 let ([choice], count) = (&choice[..], inputs.len()) else {
                     bail!(
                         InvalidArgument,
@@ -178,10 +181,10 @@ fn directed_interleave(args: &Arguments<'_>) -> Result<Dataset> {
                     "Selector index out of range: {choice} >= {count}"
                 );
                 let element = inputs[choice as usize].next(step)?;
-                if element.is_some()
-                    || stops_at_first_end
-                    || inputs.iter().all(|input| input.0.is_none())
-                {
+                Ok((element, inputs.iter().all(|input| input.next.is_none())))
+            };
+            while let Some((element, all_ended)) = selector.with_next(step, &mut choose)? {
+                if element.is_some() || stops_at_first_end || all_ended {
                     return Ok(element);
                 }
             }

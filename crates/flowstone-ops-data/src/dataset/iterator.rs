@@ -179,6 +179,7 @@ fn get_next(node: &Build<'_>) -> Result<impl Kernel + use<>> {
     let (signature, as_optional) = (signature(node)?, node.op() == "IteratorGetNextAsOptional");
     Ok(move |ctx: &mut Context<'_>| {
         let element = ctx.resource::<Iterator>(0)?.next(ctx.step())?;
+        ctx.step().commit();
         element.as_ref().map(|element| signature.check_element(element)).transpose()?;
         if as_optional {
             return ctx.set_output(0, Optional::tensor(element)?);

@@ -51,7 +51,7 @@ pub(super) fn map_with(args: &Arguments<'_>, call: Call, keeps_length: bool) -> 
         }));
     }
     Ok(input.transform(cardinality, move |input, step| {
-        input.next(step)?.map_or(Ok(None), |element| work(step, element))
+        Ok(input.with_next(step, |element| work(step, element))?.flatten())
     }))
 }
 
@@ -62,11 +62,10 @@ fn scan(args: &Arguments<'_>) -> Result<Dataset> {
     let cardinality = if keeps_length { input.cardinality } else { Cardinality::Unknown };
     let dtypes: Vec<DType> = args.attrs().get("Tstate")?;
     Ok(input.transform(cardinality, move |input, step| {
-        let Some(element) = input.next(step)? else { return Ok(None) };
-        let arguments = state.iter().cloned().chain(element).collect();
-        let Some(mut results) = apply(&call, step, arguments, keeps_length)? else {
-            return Ok(None);
+        let advance = |element: Element| {
+            apply(&call, step, state.iter().cloned().chain(element).collect(), keeps_length)
         };
+        let Some(mut results) = input.with_next(step, advance)?.flatten() else { return Ok(None) };
         let element = results.split_off(state.len().min(results.len()));
         Signature { dtypes: dtypes.clone(), shapes: vec![] }
             .check_element(&results)

@@ -141,25 +141,52 @@ impl Dataset {
 
 type Next = dyn FnMut(&Step) -> Result<Option<Element>> + Send;
 
-/// One pass over a dataset. After an error it goes on with the next element.
-struct Cursor(Option<Box<Next>>);
+/// One pass over a dataset. After an error it goes on with the next element, but a timeout or a
+/// cancellation loses none.
+struct Cursor {
+    next: Option<Box<Next>>,
+    /// An element whose consumer was interrupted.
+    returned: Option<Element>,
+}
+
+/// Whether an error only says that the run has ended.
+fn is_interruption(error: &Error, step: &Step) -> bool {
+    matches!(error.code(), Code::DeadlineExceeded | Code::Cancelled) && step.check().is_err()
+}
 
 fn cursor(next: impl FnMut(&Step) -> Result<Option<Element>> + Send + 'static) -> Result<Cursor> {
-    Ok(Cursor(Some(Box::new(next))))
+    Ok(Cursor { next: Some(Box::new(next)), returned: None })
 }
 
 impl Cursor {
-    const EMPTY: Cursor = Cursor(None);
+    const EMPTY: Cursor = Cursor { next: None, returned: None };
 
     /// The next element. At the end it lets go of its buffers, files and threads.
     fn next(&mut self, step: &Step) -> Result<Option<Element>> {
         step.check()?;
-        let Some(next) = &mut self.0 else { return Ok(None) };
+        if self.returned.is_some() {
+            return Ok(self.returned.take());
+        }
+        let Some(next) = &mut self.next else { return Ok(None) };
         let element = next(step)?;
         if element.is_none() {
-            self.0 = None;
+            self.next = None;
         }
         Ok(element)
+    }
+
+    /// What `work` makes of the next element. If that is interrupted, the element comes again.
+    fn with_next<T>(
+        &mut self,
+        step: &Step,
+        work: impl FnOnce(Element) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let Some(element) = self.next(step)? else { return Ok(None) };
+        let outcome = work(element.clone());
+        if outcome.as_ref().is_err_and(|error| is_interruption(error, step)) {
+            self.returned = Some(element);
+        }
+        outcome.map(Some)
     }
 }
 

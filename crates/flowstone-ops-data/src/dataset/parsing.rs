@@ -2,7 +2,7 @@
 
 use flowstone_runtime::prelude::*;
 
-use super::{Arguments, Call, Cursor, Dataset, cursor, define, files, mapping};
+use super::{Arguments, Call, Cursor, Dataset, cursor, define, files, is_interruption, mapping};
 use crate::records::Layout;
 
 pub(super) fn register(registry: &mut Registry) {
@@ -14,17 +14,16 @@ fn csv(args: &Arguments<'_>) -> Result<Dataset> {
     let (has_header, has_quotes): (bool, bool) =
         (args.scalar("header")?, args.scalar("use_quote_delim")?);
     let decode = csv_decoder(args)?;
-    files::records(args, Layout::Lines { skipped: 0 }, move |mut lines| {
-        let (decode, mut skips_header) = (decode.clone(), has_header);
+    files::records(args, Layout::Lines { skipped: 0 }, move |lines| {
+        let (mut records, decode, mut skips_header) =
+            (csv_records(lines, has_quotes)?, decode.clone(), has_header);
         cursor(move |step| {
-            if std::mem::take(&mut skips_header) {
-                ensure!(
-                    csv_record(&mut lines, has_quotes, step)?.is_some(),
-                    "Can't read header of file"
-                );
+            if skips_header {
+                let header = records.next(step);
+                skips_header = header.as_ref().is_err_and(|error| is_interruption(error, step));
+                ensure!(header?.is_some(), "Can't read header of file");
             }
-            let record = csv_record(&mut lines, has_quotes, step)?;
-            record.map(|record| decode.apply(step, vec![record.into()])).transpose()
+            records.with_next(step, |record| decode.apply(step, record))
         })
     })
 }
@@ -48,20 +47,23 @@ fn csv_decoder(args: &Arguments<'_>) -> Result<Call> {
     })
 }
 
-/// One line, or several if a quoted field holds line breaks.
-fn csv_record(lines: &mut Cursor, has_quotes: bool, step: &Step) -> Result<Option<Bytes>> {
+/// Each record is one line, or several if a quoted field holds line breaks.
+fn csv_records(mut lines: Cursor, has_quotes: bool) -> Result<Cursor> {
     let (mut record, mut in_quotes) = (vec![], false);
-    while let Some(line) = lines.next(step)? {
-        let line = line[0].item::<Bytes>()?;
-        record.extend_from_slice(line);
-        in_quotes ^= has_quotes && line.iter().filter(|&&byte| byte == b'"').count() % 2 == 1;
-        if !in_quotes {
-            return Ok(Some(record.into()));
+    cursor(move |step| {
+        while let Some(line) = lines.next(step)? {
+            let line = line[0].item::<Bytes>()?;
+            record.extend_from_slice(line);
+            in_quotes ^= has_quotes && line.iter().filter(|&&byte| byte == b'"').count() % 2 == 1;
+            if !in_quotes {
+                return Ok(Some(vec![Bytes::from(std::mem::take(&mut record)).into()]));
+            }
+            record.push(b'\n');
         }
-        record.push(b'\n');
-    }
-    ensure!(!in_quotes, "Reached end of file without closing quoted field in record");
-    Ok(None)
+        let is_unclosed = std::mem::take(&mut in_quotes);
+        ensure!(!is_unclosed, "Reached end of file without closing quoted field in record");
+        Ok(None)
+    })
 }
 
 fn examples(args: &Arguments<'_>) -> Result<Dataset> {

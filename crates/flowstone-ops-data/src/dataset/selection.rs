@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use flowstone_runtime::prelude::*;
 
 use super::Cardinality::{self, Finite, Infinite, Unknown};
-use super::{Arguments, Dataset, Element, define};
+use super::{Arguments, Dataset, Element, define, is_interruption};
 
 /// Ops that tune or measure TensorFlow's own execution, and change no element.
 const TRANSPARENT: &[&str] = &[
@@ -49,9 +49,10 @@ fn retain(
     mut keep: impl FnMut(&Element, &Step) -> Result<bool> + Clone + Send + Sync + 'static,
 ) -> Dataset {
     input.transform(cardinality, move |input, step| {
-        while let Some(element) = input.next(step)? {
-            if keep(&element, step)? {
-                return Ok(Some(element));
+        let mut sift = |element| Ok(keep(&element, step)?.then_some(element));
+        while let Some(kept) = input.with_next(step, &mut sift)? {
+            if kept.is_some() {
+                return Ok(kept);
             }
         }
         Ok(None)
@@ -120,8 +121,9 @@ fn unique(args: &Arguments<'_>) -> Result<Dataset> {
 fn take_while(args: &Arguments<'_>) -> Result<Dataset> {
     let predicate = args.call("predicate", "other_arguments")?;
     Ok(args.input()?.transform(Unknown, move |input, step| {
-        let Some(element) = input.next(step)? else { return Ok(None) };
-        Ok(predicate.scalar::<bool>(step, &element)?.then_some(element))
+        let test =
+            |element: Element| Ok(predicate.scalar::<bool>(step, &element)?.then_some(element));
+        Ok(input.with_next(step, test)?.flatten())
     }))
 }
 
@@ -132,7 +134,9 @@ fn ignore_errors(args: &Arguments<'_>) -> Result<Dataset> {
             match input.next(step) {
                 // Hiding a refusal of the file policy would look like an empty file.
                 Err(error) if error.code() != Code::PermissionDenied => {
-                    step.check()?;
+                    if is_interruption(&error, step) {
+                        return Err(error);
+                    }
                     if logs {
                         _ = std::io::Write::write_fmt(
                             &mut std::io::stderr(),
