@@ -1,6 +1,6 @@
 //! Two-dimensional convolutions and their gradients, as products that read images in place.
 
-use super::window::{self, MOST_TAPS, Window};
+use super::window::{self, MOST_TAPS, Window, has_plain_layout, with_channels_last};
 use super::{dims, has_channels_last, kernel};
 use crate::prelude::*;
 use crate::product::Product;
@@ -55,8 +55,14 @@ fn element(i: u32) {
 }";
 
 pub(super) fn register(registry: &mut Registry) {
-    kernel(registry, "Conv2D", forward).only_if(has_channels_last);
-    kernel(registry, "DepthwiseConv2dNative", depthwise).only_if(has_channels_last);
+    kernel(registry, "Conv2D", |gpu, ctx| {
+        with_channels_last(gpu, ctx, |ctx, image| forward(gpu, ctx, image))
+    })
+    .only_if(has_plain_layout);
+    kernel(registry, "DepthwiseConv2dNative", |gpu, ctx| {
+        with_channels_last(gpu, ctx, |ctx, image| depthwise(gpu, ctx, image))
+    })
+    .only_if(has_plain_layout);
     kernel(registry, "Conv2DBackpropInput", input_gradient).only_if(has_channels_last);
     kernel(registry, "Conv2DBackpropFilter", filter_gradient).only_if(has_channels_last);
 }
@@ -101,11 +107,11 @@ impl Convolution {
     }
 }
 
-fn forward(gpu: &Gpu, ctx: &mut Context<'_>) -> Result<()> {
-    let (image, filter) = (ctx.input(0), ctx.input(1));
+fn forward(gpu: &Gpu, ctx: &Context<'_>, image: &Tensor) -> Result<Tensor> {
+    let filter = ctx.input(1);
     let conv = Convolution::of(ctx, image.shape(), filter.shape())?;
     let result = (filter.len() / conv.outputs, conv.output_shape());
-    ctx.set_output(0, conv.multiply(gpu, &[FORWARD, PADDED_IMAGE], [image, filter], result)?)
+    conv.multiply(gpu, &[FORWARD, PADDED_IMAGE], [image, filter], result)
 }
 
 fn input_gradient(gpu: &Gpu, ctx: &mut Context<'_>) -> Result<()> {
@@ -127,8 +133,8 @@ fn filter_gradient(gpu: &Gpu, ctx: &mut Context<'_>) -> Result<()> {
     ctx.set_output(0, conv.multiply(gpu, &operands, [image, gradient], result)?)
 }
 
-fn depthwise(gpu: &Gpu, ctx: &mut Context<'_>) -> Result<()> {
-    let (image, filter) = (ctx.input(0), ctx.input(1));
+fn depthwise(gpu: &Gpu, ctx: &Context<'_>, image: &Tensor) -> Result<Tensor> {
+    let filter = ctx.input(1);
     let [height, width, channels, multiplier] = dims(filter.shape())?;
     let window = Window::of(ctx.operation(), image.shape(), [height, width])?;
     require(!filter.is_empty() && channels == window.channels && window.taps() <= MOST_TAPS)?;
@@ -140,5 +146,5 @@ fn depthwise(gpu: &Gpu, ctx: &mut Context<'_>) -> Result<()> {
         .input("weights", filter)?
         .output("out", &out)
         .for_each(out.len())?;
-    ctx.set_output(0, out)
+    Ok(out)
 }

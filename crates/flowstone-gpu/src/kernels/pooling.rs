@@ -1,6 +1,6 @@
 //! Two-dimensional pooling and its gradients.
 
-use super::window::{self, MOST_TAPS, Window};
+use super::window::{self, MOST_TAPS, Window, has_plain_layout, per_axis, with_channels_last};
 use super::{dims, has_channels_last, kernel};
 use crate::elementwise::FUNCTIONS;
 use crate::prelude::*;
@@ -77,23 +77,23 @@ pub(super) fn register(registry: &mut Registry) {
         let sources = [GRADIENT, PASSED_TO_FIRST_MAXIMUM];
         ctx.set_output(0, run(gpu, &window, &sources, &[gradient, image], image.shape())?)
     })
-    .only_if(is_spatial);
+    .only_if(|node| is_spatial(node) && has_channels_last(node));
     kernel(registry, "AvgPoolGrad", |gpu, ctx| {
         let (shape, gradient) = (ctx.input_of_rank(0, 1)?.to_shape()?, ctx.input(1));
         let window = window_of(ctx, &shape)?;
         require(*gradient.shape() == window.output_shape(window.channels))?;
         ctx.set_output(0, run(gpu, &window, &[GRADIENT, PASSED_EVENLY], &[gradient], &shape)?)
     })
-    .only_if(is_spatial);
+    .only_if(|node| is_spatial(node) && has_channels_last(node));
 }
 
 fn is_spatial(node: &Operation) -> bool {
-    let sizes = node.attr::<Vec<usize>>("ksize").unwrap_or_default();
-    has_channels_last(node) && matches!(sizes[..], [1, _, _, 1])
+    let sizes = per_axis(node, "ksize").unwrap_or_default();
+    has_plain_layout(node) && matches!(sizes[..], [1, _, _, 1])
 }
 
 fn window_of(ctx: &Context<'_>, input: &[usize]) -> Result<Window> {
-    let [_, height, width, _] = dims(&ctx.operation().attr::<Vec<usize>>("ksize")?)?;
+    let [_, height, width, _] = dims(&per_axis(ctx.operation(), "ksize")?)?;
     let window = Window::of(ctx.operation(), input, [height, width])?;
     // The CPU's kernel has the rules for windows that lie wholly in the padding.
     let touches = |axis: &flowstone_math::window::Axis| {
@@ -104,9 +104,10 @@ fn window_of(ctx: &Context<'_>, input: &[usize]) -> Result<Window> {
 }
 
 fn pool(gpu: &Gpu, ctx: &mut Context<'_>, source: &str) -> Result<()> {
-    let window = window_of(ctx, ctx.input(0).shape())?;
-    let shape = window.output_shape(window.channels);
-    ctx.set_output(0, run(gpu, &window, &[source], &[ctx.input(0)], &shape)?)
+    with_channels_last(gpu, ctx, |ctx, image| {
+        let window = window_of(ctx, image.shape())?;
+        run(gpu, &window, &[source], &[image], &window.output_shape(window.channels))
+    })
 }
 
 fn run(

@@ -133,6 +133,7 @@ fn convolutions_and_pooling() {
     let dilated = attrs! { padding: "VALID", strides: [1, 1, 1, 1], dilations: [1, 2, 3, 1] };
     let explicit =
         same().with("padding", "EXPLICIT").with("explicit_paddings", [0, 0, 3, 0, 1, 2, 0, 0]);
+    let planar = || attrs! { data_format: "NCHW", padding: "EXPLICIT", strides: [1, 1, 2, 1], explicit_paddings: [0, 0, 0, 0, 1, 0, 0, 1] };
     let pool = || same().with("ksize", [1, 3, 2, 1]);
     let (image, pooled) = (x(&[2, 9, 8, 6]), x(&[2, 5, 8, 6]));
     check(
@@ -158,6 +159,8 @@ fn convolutions_and_pooling() {
             ),
             ("MaxPool", pool(), vec![image.clone()]),
             ("MaxPool", pool(), vec![Tensor::filled([1, 3, 3, 2], f32::NAN).unwrap()]),
+            ("Conv2D", planar(), vec![image.clone(), x(&[3, 2, 9, 7])]),
+            ("MaxPool", planar().with("ksize", [1, 1, 3, 2]), vec![image.clone()]),
             ("AvgPool", pool(), vec![image.clone()]),
             ("MaxPoolGrad", pool(), vec![image, pooled.clone(), pooled.clone()]),
             ("AvgPoolGrad", pool(), vec![ints(&[2, 9, 8, 6]), pooled]),
