@@ -270,3 +270,14 @@ fn a_dataset_fills_a_table() -> Result<()> {
     assert_eq!(found, [[20, -1].into()]);
     Ok(())
 }
+
+#[test]
+fn a_spoiled_batch_uses_up_its_size_in_a_rebatch() {
+    let bench = Bench::new(FileAccess::default());
+    let input = bench.dataset("Range -2 4 1 | Map f=six_over | Batch 1").unwrap();
+    let inputs = vec![input, [1i64, 2].into(), false.into()];
+    let dataset = bench.run("RebatchDatasetV2", holding(DType::I64), inputs).unwrap().remove(0);
+    let batches = bench.elements(dataset, DType::I64);
+    let batches = Vec::from_iter(batches.into_iter().map(|batch| batch.ok()?.to_i64s().ok()));
+    assert_eq!(batches, [Some(vec![-3]), None, Some(vec![6]), Some(vec![3, 2])]);
+}

@@ -199,9 +199,11 @@ fn rebatch(args: &Arguments<'_>) -> Result<Dataset> {
     Ok(unbatch(args)?.transform(Cardinality::Unknown, move |input, step| {
         let wanted = (sizes[turn % sizes.len()] as usize, drop_remainder);
         let batch =
-            next_batch(input, step, &mut gathered, wanted, &|_, column| stack_column(column))?;
-        turn += 1;
-        Ok(batch)
+            next_batch(input, step, &mut gathered, wanted, &|_, column| stack_column(column));
+        if !batch.as_ref().is_err_and(|error| is_interruption(error, step)) {
+            turn += 1;
+        }
+        batch
     }))
 }
 
