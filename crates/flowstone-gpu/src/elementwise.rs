@@ -11,7 +11,6 @@ use crate::prelude::*;
 pub(crate) const FUNCTIONS: &str = include_str!("shaders/functions.wgsl");
 
 /// One way through an input.
-#[derive(PartialEq)]
 pub(crate) struct Read {
     pub(crate) input: usize,
     pub(crate) origin: usize,

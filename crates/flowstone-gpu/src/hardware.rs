@@ -30,7 +30,6 @@ pub(crate) struct Hardware {
     pipelines: Mutex<FxHashMap<String, Pipeline>>,
     /// Once set, nothing that the device holds can be trusted.
     failure: Arc<Mutex<Option<Error>>>,
-    process: u32,
 }
 
 impl Hardware {
@@ -72,7 +71,6 @@ impl Hardware {
             largest_buffer: adapters::largest_buffer(&limits),
             most_bindings: limits.max_storage_buffers_per_shader_stage.min(28) as usize,
             pipelines: Mutex::default(),
-            process: std::process::id(),
             device,
             queue,
             failure,
@@ -81,9 +79,8 @@ impl Hardware {
 
     /// Fails if the device can no longer be used.
     pub(crate) fn check(&self) -> Result<()> {
-        if self.process != std::process::id() {
-            adapters::adapters()?;
-        }
+        // This fails in a forked process.
+        adapters::adapters()?;
         self.failure.lock().clone().map_or(Ok(()), Err)
     }
 

@@ -3,7 +3,7 @@
 //! Every node gets a depth that rises along each edge, except between fusable nodes of one fate.
 //! A path that leaves a group of equal depth can then never return to it.
 
-use flowstone_runtime::flow::{Flow, Role};
+use flowstone_runtime::flow::{Flow, Partition, Role};
 use flowstone_runtime::prelude::*;
 
 use super::fate::Fate;
@@ -42,19 +42,18 @@ pub(super) fn clusters(flow: &Flow, is_fusable: &[bool], fates: &[Fate]) -> Vec<
         }
     }
 
-    let mut leaders: Vec<usize> = (0..flow.nodes.len()).collect();
+    let mut clusters = Partition::new(flow.nodes.len());
     for id in flow.ids() {
         let at = id.index();
         for (source, joins) in edges(id) {
             if joins && depths[source] == depths[at] {
-                let (a, b) = (leader(&mut leaders, source), leader(&mut leaders, at));
-                leaders[a.max(b)] = a.min(b);
+                clusters.join(at, source);
             }
         }
     }
     let (mut groups, mut open) = (Vec::<Vec<NodeId>>::new(), vec![None; flow.nodes.len()]);
     for id in flow.ids().filter(|id| is_fusable[id.index()]) {
-        let open = &mut open[leader(&mut leaders, id.index())];
+        let open = &mut open[clusters.leader(id.index())];
         match open.filter(|&group: &usize| groups[group].len() < MAX_MEMBERS) {
             Some(group) => groups[group].push(id),
             None => {
@@ -64,12 +63,4 @@ pub(super) fn clusters(flow: &Flow, is_fusable: &[bool], fates: &[Fate]) -> Vec<
         }
     }
     groups
-}
-
-fn leader(leaders: &mut [usize], mut member: usize) -> usize {
-    while leaders[member] != member {
-        leaders[member] = leaders[leaders[member]];
-        member = leaders[member];
-    }
-    member
 }

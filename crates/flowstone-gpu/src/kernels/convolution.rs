@@ -8,24 +8,22 @@ use crate::product::Product;
 /// Rows are output pixels, steps are a filter's weights, and batches are groups.
 const FORWARD: &str = "
 fn row_of(batch: u32, row: u32) -> vec3<i32> { return window_of(row) + vec3(i32(batch * p.inputs), 0, 0); }
-fn step_of(step: u32) -> vec3<i32> { return tap_of(step / p.inputs, step % p.inputs); }
-fn right_at(batch: u32, step: u32, column: u32) -> f32 {
-    return right(step * p.outputs + batch * p.columns + column);
-}";
+fn step_of(step: u32) -> vec3<i32> { return tap_of(step / p.inputs, step % p.inputs); }";
 
 /// Rows are a filter's weights, and steps are output pixels.
 const FILTER_GRADIENT: &str = "
 fn row_of(batch: u32, row: u32) -> vec3<i32> { return tap_of(row / p.inputs, batch * p.inputs + row % p.inputs); }
-fn step_of(step: u32) -> vec3<i32> { return window_of(step); }
-fn right_at(batch: u32, step: u32, column: u32) -> f32 {
-    return right(step * p.outputs + batch * p.columns + column);
-}";
+fn step_of(step: u32) -> vec3<i32> { return window_of(step); }";
 
+/// A padded image on the left, and a plain matrix on the right.
 const PADDED_IMAGE: &str = "
 fn left_at(of_row: vec3<i32>, of_step: vec3<i32>) -> f32 {
     let place = of_row + of_step;
     if is_inside(place) { return left(index_of(place)); }
     return 0.0;
+}
+fn right_at(batch: u32, step: u32, column: u32) -> f32 {
+    return right(step * p.outputs + batch * p.columns + column);
 }";
 
 /// Rows are input pixels, and steps are taps and output channels.

@@ -1,6 +1,6 @@
 //! Tensors that are made on the device: filled with one value, or gathered by index.
 
-use super::{constrained, kernel};
+use super::{constrained, indices_below, kernel};
 use crate::prelude::*;
 
 pub(super) fn register(registry: &mut Registry) {
@@ -40,9 +40,7 @@ fn gather(gpu: &Gpu, ctx: &mut Context<'_>) -> Result<()> {
     let (x, indices) = (ctx.input(0), ctx.input(1));
     let axis = resolve_axis(ctx.input_of_rank(2, 0)?.to_i64()?, x.rank())?;
     let (before, len, after) = (&x.shape()[..axis], x.shape()[axis], &x.shape()[axis + 1..]);
-    let checked = |index: i64| u32::try_from(index).ok().filter(|&index| (index as usize) < len);
-    let picks: Option<Vec<u32>> = indices.to_i64s()?.into_iter().map(checked).collect();
-    let picks = Tensor::vector(&picks.ok_or_else(declined)?);
+    let picks = indices_below(indices, len)?;
     let out = gpu.scratch(DType::F32, [before, indices.shape(), after].concat())?;
     gpu.launch(SOURCE)
         .numbers(&[("inner", after.iter().product()), ("picks", picks.len()), ("len", len)])

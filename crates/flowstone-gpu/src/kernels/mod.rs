@@ -70,6 +70,13 @@ fn has_channels_last(node: &Operation) -> bool {
     node.attr::<&str>("data_format").is_ok_and(|format| format == "NHWC")
 }
 
+/// Indices as shaders read them. One that isn't below `len` is left to the CPU's kernel.
+fn indices_below(indices: &Tensor, len: usize) -> Result<Tensor> {
+    let checked = |index: i64| u32::try_from(index).ok().filter(|&index| (index as usize) < len);
+    let picks: Option<Vec<u32>> = indices.to_i64s()?.into_iter().map(checked).collect();
+    Ok(Tensor::vector(&picks.ok_or_else(declined)?))
+}
+
 /// The sizes of a tensor that must have this rank.
 fn dims<const RANK: usize>(shape: &[usize]) -> Result<[usize; RANK]> {
     shape.try_into().map_err(|_| declined())

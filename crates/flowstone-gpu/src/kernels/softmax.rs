@@ -1,6 +1,6 @@
 //! Softmax, and the losses built on it.
 
-use super::{dims, kernel};
+use super::{dims, indices_below, kernel};
 use crate::prelude::*;
 use crate::reduce::Reducer;
 
@@ -53,16 +53,14 @@ fn sparse_cross_entropy(gpu: &Gpu, ctx: &mut Context<'_>) -> Result<()> {
     }";
     let (logits, labels) = (ctx.input(0), ctx.input(1));
     let [rows, classes] = dims(logits.shape())?;
-    let checked =
-        |label: i64| u32::try_from(label).ok().filter(|&label| (label as usize) < classes);
-    let picks: Option<Vec<u32>> = labels.to_i64s()?.into_iter().map(checked).collect();
-    let picks = picks.filter(|_| *labels.shape() == [rows]).ok_or_else(declined)?;
+    require(*labels.shape() == [rows])?;
+    let picks = indices_below(labels, classes)?;
     let (loss, gradient) =
         (gpu.scratch(DType::F32, [rows])?, gpu.scratch(DType::F32, logits.shape())?);
     gpu.launch([crate::elementwise::FUNCTIONS, SOURCE].concat())
         .number("classes", classes)
         .input("surety", &log_softmax(gpu, logits)?)?
-        .input("labels", &Tensor::vector(&picks))?
+        .input("labels", &picks)?
         .output("loss", &loss)
         .output("gradient", &gradient)
         .for_each(gradient.len())?;

@@ -6,7 +6,7 @@
 use flowstone_graph::NodeId;
 use flowstone_tensor::{Result, bail, ensure};
 
-use super::{Flow, Role};
+use super::{Flow, Partition, Role};
 
 /// How deep loops may nest.
 const MAX_DEPTH: usize = 100;
@@ -32,7 +32,7 @@ impl Frames {
         let count = flow.nodes.len();
         // A node has a variable for its inner frame, and one for that frame's parent.
         let (root, outer) = (2 * count, |id: NodeId| count + id.index());
-        let mut sets = Sets { leaders: (0..=root).collect(), parents: vec![None; root + 1] };
+        let mut sets = Sets { members: Partition::new(root + 1), parents: vec![None; root + 1] };
         let crosses = |id: NodeId| matches!(flow[id].role, Role::Enter { .. } | Role::Exit);
         flow.ids()
             .filter(|&id| crosses(id))
@@ -52,8 +52,8 @@ impl Frames {
             }
         }
         for fetch in &flow.fetches {
-            let leader = sets.leader(written(fetch.node));
-            let inside = sets.parents[leader].is_some() && leader != sets.leader(root);
+            let leader = sets.members.leader(written(fetch.node));
+            let inside = sets.parents[leader].is_some() && leader != sets.members.leader(root);
             ensure!(
                 !inside,
                 "'{}' is inside a loop, so it cannot be fetched",
@@ -63,14 +63,14 @@ impl Frames {
 
         let mut frames = Frames { inner: Vec::with_capacity(count), parents: vec![FrameId::ROOT] };
         let (mut numbers, mut depths) = (vec![None; root + 1], vec![0]);
-        numbers[sets.leader(root)] = Some(FrameId::ROOT);
+        numbers[sets.members.leader(root)] = Some(FrameId::ROOT);
         for id in flow.ids() {
-            let (mut chain, mut set) = (Vec::new(), sets.leader(id.index()));
+            let (mut chain, mut set) = (Vec::new(), sets.members.leader(id.index()));
             while let (None, Some(parent), 0..=MAX_DEPTH) =
                 (numbers[set], sets.parents[set], chain.len())
             {
                 chain.push(set);
-                set = sets.leader(parent);
+                set = sets.members.leader(parent);
             }
             let mut frame = numbers[set].unwrap_or(FrameId::ROOT);
             for set in chain.into_iter().rev() {
@@ -113,25 +113,17 @@ impl Frames {
 
 /// Sets of variables that name one frame. Joining two frames joins their parents.
 struct Sets {
-    leaders: Vec<usize>,
+    members: Partition,
     parents: Vec<Option<usize>>,
 }
 
 impl Sets {
-    fn leader(&mut self, mut member: usize) -> usize {
-        while self.leaders[member] != member {
-            self.leaders[member] = self.leaders[self.leaders[member]];
-            member = self.leaders[member];
-        }
-        member
-    }
-
     fn join(&mut self, a: usize, b: usize) {
         let mut pair = Some((a, b));
         while let Some((a, b)) = pair.take() {
-            let (a, b) = (self.leader(a), self.leader(b));
+            let (a, b) = (self.members.leader(a), self.members.leader(b));
             if a != b {
-                self.leaders[a] = b;
+                self.members.join(a, b);
                 pair = self.parents[a].zip(self.parents[b]);
                 self.parents[b] = self.parents[b].or(self.parents[a]);
             }

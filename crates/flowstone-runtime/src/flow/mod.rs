@@ -8,6 +8,7 @@ mod frames;
 mod inline;
 mod intrinsic;
 mod lower;
+mod partition;
 
 use std::ops::{Deref, Index, IndexMut};
 use std::sync::Arc;
@@ -19,6 +20,7 @@ pub use detached::Detached;
 pub use frames::{FrameId, Frames};
 pub(crate) use inline::Request;
 pub(crate) use intrinsic::register as register_intrinsics;
+pub use partition::Partition;
 
 use crate::engine::Engine;
 use crate::kernel::NodeInfo;

@@ -57,9 +57,6 @@ pub(crate) fn insert_copies(flow: &mut Flow, accelerator: &Arc<dyn Accelerator>)
     // A V1 variable is read at the last moment, and a copy would read it sooner.
     let is_variable = spread(flow, &ports, &|value| flow.is_ref(value));
     let is_scalar = flow.likely_scalars();
-    let marked = |marks: &[Vec<bool>], value: Output| {
-        marks[value.node.index()].get(value.index as usize) == Some(&true)
-    };
     let mut planner =
         Planner { flow, accelerator: accelerator.clone(), copies: FxHashMap::default() };
     let copy = |planner: &mut Planner<'_>, value: Output, wanted: Memory| {
@@ -98,10 +95,8 @@ fn spread(flow: &Flow, ports: &[Ports], starts: &dyn Fn(Output) -> bool) -> Vec<
     let (consumers, mut pending) = (flow.consumers(), Vec::from_iter(flow.ids().rev()));
     while let Some(id) = pending.pop() {
         let Ports { inputs, outputs, is_parallel } = &ports[id.index()];
-        let arrives = |(input, &memory): (&Output, &Memory)| {
-            memory == Memory::Any
-                && marks[input.node.index()].get(input.index as usize) == Some(&true)
-        };
+        let arrives =
+            |(input, &memory): (&Output, &Memory)| memory == Memory::Any && marked(&marks, *input);
         let arriving: Vec<bool> = flow[id].inputs.iter().zip(inputs).map(arrives).collect();
         let (any, mut changed) = (arriving.contains(&true), false);
         for (index, mark) in marks[id.index()].iter_mut().enumerate() {
@@ -112,6 +107,10 @@ fn spread(flow: &Flow, ports: &[Ports], starts: &dyn Fn(Output) -> bool) -> Vec<
         pending.extend(consumers[id.index()].iter().flatten().filter(|_| changed));
     }
     marks
+}
+
+fn marked(marks: &[Vec<bool>], value: Output) -> bool {
+    marks[value.node.index()].get(value.index as usize) == Some(&true)
 }
 
 impl Planner<'_> {

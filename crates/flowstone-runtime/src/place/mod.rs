@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 pub(crate) use copies::insert_copies;
 
 use crate::Device;
-use crate::flow::{Flow, Role};
+use crate::flow::{Flow, Partition, Role};
 use crate::lowering::Lowering;
 
 /// The nodes that an operation asks to be with.
@@ -33,7 +33,7 @@ fn named_device(name: &str) -> Option<Device> {
 
 /// The device that a node asks for. As in TensorFlow, that of a companion overrides its own.
 pub(crate) fn requested_device(graph: &Graph, node: &Node) -> Option<Device> {
-    let mut companions = companions(node).filter_map(|name| graph.node_named(name).ok());
+    let mut companions = companions(node).filter_map(|name| graph.find(name));
     companions.find_map(|id| named_device(&graph[id].device)).or(named_device(&node.device))
 }
 
@@ -103,23 +103,12 @@ fn refusal(flow: &Flow, id: NodeId, blocker: NodeId) -> flowstone_tensor::Error 
 
 /// For each node, the index of a node that stands for all that it is colocated with.
 fn colocation_groups(flow: &Flow) -> Vec<usize> {
-    fn leader(leaders: &mut [usize], mut member: usize) -> usize {
-        while leaders[member] != member {
-            leaders[member] = leaders[leaders[member]];
-            member = leaders[member];
-        }
-        member
-    }
-    let mut leaders = Vec::from_iter(0..flow.nodes.len());
-    let mut join = |a: usize, b: usize| {
-        let (a, b) = (leader(&mut leaders, a), leader(&mut leaders, b));
-        leaders[a] = b;
-    };
+    let mut groups = Partition::new(flow.nodes.len());
     // The node that a group is named after may have been pruned.
     let mut first_members = FxHashMap::<(&str, &str), usize>::default();
     for (index, node) in flow.nodes.iter().enumerate() {
         for name in companions(node) {
-            join(
+            groups.join(
                 index,
                 *first_members.entry((&node.name[..node.scope_len], name)).or_insert(index),
             );
@@ -127,10 +116,10 @@ fn colocation_groups(flow: &Flow) -> Vec<usize> {
     }
     for (index, node) in flow.nodes.iter().enumerate() {
         if let Some(&member) = first_members.get(&node.name.split_at(node.scope_len)) {
-            join(index, member);
+            groups.join(index, member);
         }
     }
-    (0..leaders.len()).map(|member| leader(&mut leaders, member)).collect()
+    (0..flow.nodes.len()).map(|member| groups.leader(member)).collect()
 }
 
 #[test]
